@@ -1,0 +1,76 @@
+"""Fixtures for the cluster tests. test/harness/__init__.py shows what the objects can do.
+
+A test fails if a server that it used logged a crash or a leak; see Server.take_faults().
+A test marked `soak` runs only in `make soak`. A test that takes the `soak` fixture runs in both
+`make test` and `make soak`, and sizes its work by it.
+"""
+
+import os
+
+import pytest
+
+from harness import BUILD, Server
+
+os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(BUILD / "hypothesis"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the long forms, and only them")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        marked = item.get_closest_marker("soak") is not None
+        return (marked or "soak" in item.fixturenames) if config.option.soak else not marked
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="session")
+def soak(request):
+    """True in `make soak`."""
+    return request.config.option.soak
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The server that tests share. To stop or reconfigure a server, use make_server."""
+    with Server() as shared:
+        yield shared
+
+
+@pytest.fixture
+def db(server):
+    """A fresh database with the extension, on the shared server."""
+    database = server.create_database()
+    yield database
+    database.drop()
+
+
+@pytest.fixture
+def make_server():
+    """Starts private servers for this test; takes the arguments of Server."""
+    servers = []
+
+    def make(*arguments, **settings):
+        servers.append(Server(*arguments, **settings))
+        return servers[-1]
+
+    yield make
+    for private in servers:
+        private.close()
+    fail_on_faults(servers)
+
+
+@pytest.fixture(autouse=True)
+def check_shared_server(request):
+    shared = [request.getfixturevalue("server")] if "server" in request.fixturenames else []
+    yield
+    fail_on_faults(shared)
+
+
+def fail_on_faults(servers):
+    for checked in servers:
+        if faults := checked.take_faults():
+            pytest.fail("\n".join([*faults, "The log ends:", checked.log_text()[-3000:]]), False)
