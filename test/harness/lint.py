@@ -55,9 +55,12 @@ def compiler_warnings() -> str:
 def clang_tidy() -> str:
     flags = ["-D_GNU_SOURCE", "-Iextension/src", '-DEVENTLOOM_VERSION="0"',
              "-isystem", PgConfig.find().value("includedir-server")]
+
+    def check(file: Path) -> str:
+        return complaints("clang-tidy", "-quiet", file, "--", *flags)
+
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return "".join(pool.map(lambda file: complaints("clang-tidy", "-quiet", file, "--", *flags),
-                                files("extension/**/*.c")))
+        return "".join(pool.map(check, files("extension/**/*.c")))
 
 
 def plpgsql_check(tally: Tally) -> None:

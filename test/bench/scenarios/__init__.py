@@ -1,0 +1,1 @@
+"""One module for each scenario; the benchmark finds them by itself."""
