@@ -56,8 +56,8 @@ class Appends:
             {self.transaction.replace("{append}", store.append(self.batch))}"""
 
     def run(self, store: Store, *, seconds: int = 0, transactions: int = 0) -> Run:
-        variables = {"n": 0, "first": store.loads * 10**10,
-                     **payload_variables(EVENT_TYPE, PAYLOAD, self.batch)}
+        variables = payload_variables(EVENT_TYPE, PAYLOAD, self.batch)
+        variables.update(n=0, first=store.loads * 10**10)
         store.loads += 1
         before = store.count()
         run = pgbench(store.database, store.user, self.script(store), self.clients,

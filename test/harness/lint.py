@@ -53,8 +53,8 @@ def compiler_warnings() -> str:
 
 
 def clang_tidy() -> str:
-    flags = ["-D_GNU_SOURCE", "-Iextension/src", '-DEVENTLOOM_VERSION="0"',
-             "-isystem", PgConfig.find().value("includedir-server")]
+    flags: list[str] = ["-D_GNU_SOURCE", "-Iextension/src", '-DEVENTLOOM_VERSION="0"',
+                        "-isystem", PgConfig.find().value("includedir-server")]
 
     def check(file: Path) -> str:
         return complaints("clang-tidy", "-quiet", file, "--", *flags)
