@@ -53,6 +53,7 @@ def main() -> int:
             raise HarnessError(f"{server.directory} is in memory, where a flush costs nothing; "
                                "set TMPDIR to a directory on a disk")
         print(report.conditions(bench))
+        bench.warm_up()
         for name in (name for name in known if any(part in name for part in parts)):
             print(f"\n## {name}\n")
             try:

@@ -32,6 +32,13 @@ class Bench:
     repeats: int    # trials for each contender
     scale: float    # the factor for amounts of data
 
+    def warm_up(self) -> None:
+        """Leave WAL files to recycle, so that the first contender does not pay for making them."""
+        for _ in range(16):
+            self.server.postgres.execute("SELECT pg_logical_emit_message(true, '', '')")
+            self.server.postgres.execute("SELECT pg_switch_wal()")
+        self.server.postgres.execute("CHECKPOINT")
+
     def scaled(self, amount: int, minimum: int = 1) -> int:
         return max(minimum, round(amount * self.scale))
 

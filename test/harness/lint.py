@@ -14,7 +14,7 @@ from .installation import install
 from .server import Server
 from .workspace import ROOT, Argument, HarnessError, run
 
-EXTENSIONS = {"eventloom": [], "eventloom_router": ["plproxy", "dblink"]}
+EXTENSIONS: dict[str, list[str]] = {"eventloom": [], "eventloom_router": ["plproxy", "dblink"]}
 
 # A trigger function is checked against each table that it is attached to.
 PLPGSQL_FINDINGS = """
@@ -53,8 +53,8 @@ def compiler_warnings() -> str:
 
 
 def clang_tidy() -> str:
-    flags: list[str] = ["-D_GNU_SOURCE", "-Iextension/src", '-DEVENTLOOM_VERSION="0"',
-                        "-isystem", PgConfig.find().value("includedir-server")]
+    flags = ["-D_GNU_SOURCE", "-Iextension/src", '-DEVENTLOOM_VERSION="0"',
+             "-isystem", PgConfig.find().value("includedir-server")]
 
     def check(file: Path) -> str:
         return complaints("clang-tidy", "-quiet", file, "--", *flags)
