@@ -1,0 +1,18 @@
+-- Moving in: history from another store.
+
+-- One row a batch, so that the map costs the import almost nothing.
+CREATE TABLE eventloom.imported_positions (
+    tenant         text COLLATE "C" NOT NULL,
+    first_position bigint NOT NULL,
+    first_offset   bigint NOT NULL,
+    positions      bigint[] NOT NULL,
+    PRIMARY KEY (tenant, first_position)
+);
+COMMENT ON TABLE eventloom.imported_positions IS
+    'The old positions of imported events: the nth of a row has offset first_offset + n - 1.';
+SELECT pg_extension_config_dump('eventloom.imported_positions', '');
+
+ALTER TABLE eventloom.imported_positions ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+CREATE POLICY eventloom_rows ON eventloom.imported_positions USING (true) WITH CHECK (true);
+CREATE POLICY eventloom_tenant ON eventloom.imported_positions AS RESTRICTIVE
+    USING (tenant = eventloom.current_tenant()) WITH CHECK (tenant = eventloom.current_tenant());

@@ -1,0 +1,165 @@
+/*
+ * append.c
+ *		SQL: append, append_many, append_if, close_stream, and the mark of an erasure.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+
+#include "api/call.h"
+#include "name.h"
+#include "rules/append.h"
+
+PG_FUNCTION_INFO_V1(eventloom_append);
+PG_FUNCTION_INFO_V1(eventloom_append_many);
+PG_FUNCTION_INFO_V1(eventloom_append_if);
+PG_FUNCTION_INFO_V1(eventloom_close_stream);
+PG_FUNCTION_INFO_V1(eventloom_append_erased);
+
+/* An eventloom.append_result: the envelope, then was_idempotent_replay. */
+#define RESULT_COLUMNS (ENVELOPE_COLUMNS + 1)
+
+/* Each type gives the text that a cast would, so 7 and '7' are one id. */
+static text *
+append_id_argument(FunctionCallInfo fcinfo, int position)
+{
+	Datum value = PG_GETARG_DATUM(position);
+	Oid type = get_fn_expr_argtype(fcinfo->flinfo, position);
+	Oid output;
+	bool varlena;
+
+	if (PG_ARGISNULL(position))
+		return NULL;
+	if (type != TEXTOID && OidIsValid(type))
+		type = getBaseType(type);
+
+	switch (type)
+	{
+		case TEXTOID:
+		case VARCHAROID:
+			return call_name(fcinfo, position, "append_id", MAX_LABEL_BYTES);
+		case UUIDOID:
+		case INT2OID:
+		case INT4OID:
+		case INT8OID:
+			getTypeOutputInfo(type, &output, &varlena);
+			return cstring_to_text(OidOutputFunctionCall(output, value));
+		default:
+			input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE("append_id"),
+						 psprintf("must be text, varchar, uuid or an integer, not %s",
+								  format_type_be(type)));
+	}
+}
+
+static ExpectedVersion
+expected_argument(FunctionCallInfo fcinfo, int position)
+{
+	if (PG_ARGISNULL(position))
+		ereport(ERROR, (errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+						errmsg("argument \"expected\" must not be NULL"),
+						errhint("To append whatever the stream's version is, pass 'any'.")));
+	return PG_GETARG_INT64(position);
+}
+
+static Datum
+execute(Rows *rows, AppendCommand *command)
+{
+	bool replay = append_execute(command);
+	Datum values[Max(RESULT_COLUMNS, EVENT_COLUMNS)];
+	bool nulls[Max(RESULT_COLUMNS, EVENT_COLUMNS)];
+
+	for (int i = 0; i < command->event_count; i++)
+	{
+		event_to_row(&command->events[i], values, nulls);
+		values[ENVELOPE_COLUMNS] = BoolGetDatum(replay);
+		call_add_row(rows, values, nulls);
+	}
+	return call_end_rows(rows);
+}
+
+/* append([tenant,] stream, expected, append_id, events) */
+Datum
+eventloom_append(PG_FUNCTION_ARGS)
+{
+	int first = PG_NARGS() - 4;
+	AppendCommand command = {0};
+	ExpectedVersion expected;
+	text *stream;
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = call_tenant(fcinfo, first - 1, ACCESS_WRITE);
+	stream = call_name(fcinfo, first, "stream", MAX_STREAM_BYTES);
+	expected = expected_argument(fcinfo, first + 1);
+	command.append_id = append_id_argument(fcinfo, first + 2);
+	command_parse_events(&command, stream, expected, call_document(fcinfo, first + 3, "events"),
+						 ARGUMENT_PLACE("events"));
+	return execute(&rows, &command);
+}
+
+/* append_many(append_id, appends, tenant) */
+Datum
+eventloom_append_many(PG_FUNCTION_ARGS)
+{
+	AppendCommand command = {0};
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = call_tenant(fcinfo, 2, ACCESS_WRITE);
+	command.append_id = append_id_argument(fcinfo, 0);
+	command_parse_appends(&command, call_document(fcinfo, 1, "appends"), ARGUMENT_PLACE("appends"));
+	return execute(&rows, &command);
+}
+
+/* append_if(stream, condition, append_id, events, tenant) */
+Datum
+eventloom_append_if(PG_FUNCTION_ARGS)
+{
+	AppendCondition condition;
+	AppendCommand command = {.condition = &condition};
+	text *stream;
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = call_tenant(fcinfo, 4, ACCESS_WRITE);
+	stream = call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES);
+	query_parse_condition(&condition, call_document(fcinfo, 1, "condition"),
+						  ARGUMENT_PLACE("condition"));
+	command.append_id = append_id_argument(fcinfo, 2);
+	command_parse_events(&command, stream, EXPECT_ANY, call_document(fcinfo, 3, "events"),
+						 ARGUMENT_PLACE("events"));
+	return execute(&rows, &command);
+}
+
+/* close_stream(stream, expected, tenant) */
+Datum
+eventloom_close_stream(PG_FUNCTION_ARGS)
+{
+	AppendCommand command = {0};
+	text *stream;
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = call_tenant(fcinfo, 2, ACCESS_WRITE);
+	stream = call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES);
+	command_single_event(&command, stream, expected_argument(fcinfo, 1),
+						 cstring_to_text(EVENT_TYPE_CLOSED), NULL);
+	return execute(&rows, &command);
+}
+
+/* _append_erased(tenant, stream), the last step of erase_stream */
+Datum
+eventloom_append_erased(PG_FUNCTION_ARGS)
+{
+	AppendCommand command = {.erasing = true};
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	scope_require_access(ACCESS_ADMINISTER);
+	command.tenant = call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES);
+	command_single_event(&command, call_name(fcinfo, 1, "stream", MAX_STREAM_BYTES),
+						 EXPECT_STREAM_EXISTS, cstring_to_text(EVENT_TYPE_ERASED), NULL);
+	return execute(&rows, &command);
+}

@@ -1,0 +1,121 @@
+/*
+ * call.c
+ *		What SQL-callable functions share: their arguments and their rows.
+ */
+#include "postgres.h"
+
+#include "access/detoast.h"
+#include "funcapi.h"
+#include "utils/builtins.h"
+#include "utils/memutils.h"
+#include "utils/tuplestore.h"
+
+#include "api/call.h"
+#include "name.h"
+#include "rules/command.h"
+
+Datum
+call_required(FunctionCallInfo fcinfo, int position, const char *name)
+{
+	if (PG_ARGISNULL(position))
+		input_refuse(ERRCODE_NULL_VALUE_NOT_ALLOWED, ARGUMENT_PLACE(name), "must not be NULL");
+	return PG_GETARG_DATUM(position);
+}
+
+/* Limits are tested on this, so that an oversized value is never fetched. */
+static Size
+value_size(Datum value)
+{
+	return toast_raw_datum_size(value) - VARHDRSZ;
+}
+
+text *
+call_name(FunctionCallInfo fcinfo, int position, const char *name, int limit)
+{
+	Datum value = call_required(fcinfo, position, name);
+
+	input_check_name(value_size(value), limit, ARGUMENT_PLACE(name));
+	return DatumGetTextPP(value);
+}
+
+text *
+call_stream_fragment(FunctionCallInfo fcinfo, int position, const char *name)
+{
+	if (PG_ARGISNULL(position) || value_size(PG_GETARG_DATUM(position)) == 0)
+		return cstring_to_text("");
+	return call_name(fcinfo, position, name, MAX_STREAM_BYTES);
+}
+
+int64
+call_number(FunctionCallInfo fcinfo, int position, const char *name)
+{
+	int64 number = DatumGetInt64(call_required(fcinfo, position, name));
+
+	if (number < 0)
+		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE(name), "must not be negative");
+	return number;
+}
+
+int64
+call_number_or(FunctionCallInfo fcinfo, int position, const char *name, int64 if_null)
+{
+	return PG_ARGISNULL(position) ? if_null : call_number(fcinfo, position, name);
+}
+
+Jsonb *
+call_document(FunctionCallInfo fcinfo, int position, const char *name)
+{
+	Datum value = call_required(fcinfo, position, name);
+
+	if (value_size(value) > MAX_APPEND_BYTES)
+		input_refuse(ERRCODE_PROGRAM_LIMIT_EXCEEDED, ARGUMENT_PLACE(name),
+					 "is larger than 64 MiB as jsonb");
+	return DatumGetJsonbP(value);
+}
+
+text *
+call_tenant(FunctionCallInfo fcinfo, int position, Access access)
+{
+	scope_require_access(access);
+	if (position < 0 || PG_ARGISNULL(position))
+		return scope_tenant(NULL);
+	return scope_tenant(call_name(fcinfo, position, "tenant", MAX_TENANT_BYTES));
+}
+
+void
+call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count)
+{
+	rows->result = (ReturnSetInfo *) fcinfo->resultinfo;
+	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
+	if (rows->result->setDesc->natts != column_count)
+		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+						errmsg("the function's result type is not the one this library knows")));
+
+	rows->work =
+		AllocSetContextCreate(CurrentMemoryContext, "eventloom call", ALLOCSET_DEFAULT_SIZES);
+	rows->caller = MemoryContextSwitchTo(rows->work);
+}
+
+void
+call_add_row(Rows *rows, Datum *values, bool *nulls)
+{
+	tuplestore_putvalues(rows->result->setResult, rows->result->setDesc, values, nulls);
+}
+
+void
+call_add_envelope(Rows *rows, const Event *event)
+{
+	Datum values[EVENT_COLUMNS];
+	bool nulls[EVENT_COLUMNS];
+
+	event_to_row(event, values, nulls);
+	call_add_row(rows, values, nulls);
+}
+
+Datum
+call_end_rows(Rows *rows)
+{
+	MemoryContextSwitchTo(rows->caller);
+	MemoryContextDelete(rows->work);
+	return (Datum) 0;
+}

@@ -1,0 +1,54 @@
+/*
+ * call.h
+ *		What SQL-callable functions share: their arguments and their rows.
+ *
+ * No function is STRICT, so each accessor says what NULL means. `name` is the
+ * argument's name in SQL, for messages.
+ */
+#ifndef EVENTLOOM_CALL_H
+#define EVENTLOOM_CALL_H
+
+#include "fmgr.h"
+#include "utils/jsonb.h"
+
+#include "rules/scope.h"
+#include "storage/event.h"
+
+/* Raises 22004 for NULL. */
+extern Datum call_required(FunctionCallInfo fcinfo, int position, const char *name);
+
+extern text *call_name(FunctionCallInfo fcinfo, int position, const char *name, int limit);
+
+/* A prefix of stream names, or a bound on them; empty if NULL. */
+extern text *call_stream_fragment(FunctionCallInfo fcinfo, int position, const char *name);
+
+/* A bigint that must not be negative. */
+extern int64 call_number(FunctionCallInfo fcinfo, int position, const char *name);
+extern int64 call_number_or(FunctionCallInfo fcinfo, int position, const char *name, int64 if_null);
+
+/* A document within the size limit of an append. */
+extern Jsonb *call_document(FunctionCallInfo fcinfo, int position, const char *name);
+
+/*
+ * Checks the role, then the tenant argument against the scope, and returns the
+ * tenant. The position is -1 for a function without that argument.
+ */
+extern text *call_tenant(FunctionCallInfo fcinfo, int position, Access access);
+
+/*
+ * A set-returning call. Its rows are complete before the first is returned.
+ * Between begin and end, allocations go to a context that ends with the call.
+ */
+typedef struct Rows
+{
+	struct ReturnSetInfo *result;
+	MemoryContext caller;
+	MemoryContext work;
+} Rows;
+
+extern void call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count);
+extern void call_add_row(Rows *rows, Datum *values, bool *nulls);
+extern void call_add_envelope(Rows *rows, const Event *event);
+extern Datum call_end_rows(Rows *rows);
+
+#endif

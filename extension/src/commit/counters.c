@@ -1,0 +1,115 @@
+/*
+ * counters.c
+ *		Activity counters of the current database, since the server started.
+ *
+ * Like the server's own statistics they count attempts: an append that is
+ * rolled back later stays counted. Each database claims one slot of a shared
+ * array by compare-and-swap; no lock is taken.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "port/atomics.h"
+#include "utils/syscache.h"
+
+#include "commit/counters.h"
+#include "commit/shared.h"
+
+#define DATABASE_SLOTS 4096
+
+typedef struct DatabaseCounters
+{
+	pg_atomic_uint32 database;
+	pg_atomic_uint64 values[COUNTER_COUNT];
+} DatabaseCounters;
+
+static const char *const counter_names[COUNTER_COUNT] = {
+	[COUNTER_APPENDS] = "appends",
+	[COUNTER_EVENTS] = "events",
+	[COUNTER_REPLAYS] = "replays",
+	[COUNTER_CONFLICTS] = "conflicts",
+	[COUNTER_LOCK_WAIT_MICROSECONDS] = "lock_wait_microseconds",
+	[COUNTER_GROUP_COMMITS] = "group_commits",
+};
+
+static DatabaseCounters *slots;
+static DatabaseCounters *mine;
+
+static void
+initialize_slot(DatabaseCounters *slot)
+{
+	pg_atomic_init_u32(&slot->database, InvalidOid);
+	for (int i = 0; i < COUNTER_COUNT; i++)
+		pg_atomic_init_u64(&slot->values[i], 0);
+}
+
+static void
+initialize_slots(void *region)
+{
+	for (int i = 0; i < DATABASE_SLOTS; i++)
+		initialize_slot((DatabaseCounters *) region + i);
+}
+
+/* This database's slot, or else the first that is free or, if asked, abandoned. */
+static DatabaseCounters *
+claim_slot(bool from_dropped_database)
+{
+	for (uint32 i = 0; i < DATABASE_SLOTS; i++)
+	{
+		DatabaseCounters *slot = &slots[(MyDatabaseId + i) % DATABASE_SLOTS];
+		uint32 owner = pg_atomic_read_u32(&slot->database);
+		bool available = from_dropped_database
+							 ? !SearchSysCacheExists1(DATABASEOID, ObjectIdGetDatum(owner))
+							 : owner == InvalidOid;
+
+		if (available && pg_atomic_compare_exchange_u32(&slot->database, &owner, MyDatabaseId))
+		{
+			for (int c = 0; from_dropped_database && c < COUNTER_COUNT; c++)
+				pg_atomic_write_u64(&slot->values[c], 0);
+			return slot;
+		}
+		if (owner == MyDatabaseId)
+			return slot;
+	}
+	return NULL;
+}
+
+void
+counters_attach(void)
+{
+	/* With every slot in use, a session counts for itself rather than fail. */
+	static DatabaseCounters unshared;
+
+	if (mine != NULL)
+		return;
+	if (slots == NULL)
+		slots = shared_attach("counters", DATABASE_SLOTS * sizeof(*slots), initialize_slots);
+	mine = claim_slot(false);
+	if (mine == NULL)
+		mine = claim_slot(true);
+	if (mine == NULL)
+	{
+		initialize_slot(&unshared);
+		mine = &unshared;
+	}
+}
+
+void
+counters_add(Counter counter, uint64 amount)
+{
+	counters_attach();
+	pg_atomic_fetch_add_u64(&mine->values[counter], (int64) amount);
+}
+
+uint64
+counters_read(Counter counter)
+{
+	counters_attach();
+	return pg_atomic_read_u64(&mine->values[counter]);
+}
+
+const char *
+counters_name(Counter counter)
+{
+	return counter_names[counter];
+}

@@ -1,0 +1,49 @@
+/*
+ * scope.h
+ *		Which tenant the current role is working in, and whether it may.
+ */
+#ifndef EVENTLOOM_SCOPE_H
+#define EVENTLOOM_SCOPE_H
+
+#include "storage/tenants.h"
+
+#define DEFAULT_TENANT "default"
+
+typedef enum Access
+{
+	ACCESS_READ,
+	ACCESS_WRITE,
+	ACCESS_ADMINISTER
+} Access;
+
+extern void scope_init(void);
+
+/* Raises 42501 unless the current role is a reader, writer or administrator. */
+extern void scope_require_access(Access access);
+
+extern bool scope_is_multi_tenant(void);
+
+/*
+ * The tenant in scope, or LM003 or LM004. Policies and functions both come
+ * here. `requested` is a caller's tenant argument: NULL, or equal to the scope.
+ */
+extern text *scope_tenant(const text *requested);
+
+/* Whether the current role could scope to the tenant. Raises nothing. */
+extern bool scope_allows(const text *tenant);
+
+/* Checks the tenant and scopes the rest of the transaction to it. */
+extern void scope_set(const text *tenant);
+
+/*
+ * Confines whatever role is current to the tenant, granted or not, until the
+ * caller leaves the GUC nesting level that it opened with NewGUCNestLevel().
+ */
+extern void scope_confine(const text *tenant);
+
+/* Raises LM005 unless the tenant's events may be read: active or suspended. */
+extern void scope_require_readable(const text *tenant);
+
+extern void scope_refuse_inactive(const text *tenant, TenantState state);
+
+#endif

@@ -1,0 +1,55 @@
+/*
+ * catalog.h
+ *		Finds and opens the tables and indexes that C code accesses directly.
+ */
+#ifndef EVENTLOOM_CATALOG_H
+#define EVENTLOOM_CATALOG_H
+
+#include "storage/lockdefs.h"
+#include "utils/relcache.h"
+
+typedef enum StoreTable
+{
+	TABLE_STORE,
+	TABLE_TENANTS,
+	TABLE_TENANT_GRANTS,
+	TABLE_EVENTS,
+	TABLE_EVENT_TAGS,
+	TABLE_COUNT
+} StoreTable;
+
+typedef enum StoreIndex
+{
+	INDEX_STORE,
+	INDEX_TENANTS,
+	INDEX_TENANT_GRANTS,
+	INDEX_EVENTS_BY_OFFSET,
+	INDEX_EVENTS_BY_STREAM,
+	INDEX_EVENTS_BY_APPEND_ID,
+	INDEX_EVENT_TAGS,
+	INDEX_COUNT
+} StoreIndex;
+
+extern void catalog_init(void);
+
+/*
+ * Opens a table, having checked that the installed extension and the table are
+ * what this library expects. Close it with table_close(table, NoLock).
+ */
+extern Relation catalog_open_table(StoreTable table, LOCKMODE lock);
+
+/* Opens an index of a table that is open. Close it with index_close(index, NoLock). */
+extern Relation catalog_open_index(StoreIndex index, LOCKMODE lock);
+
+extern Oid catalog_table_oid(StoreTable table);
+
+/* Whether an open table has an index, constraint or trigger that is not ours. */
+extern bool catalog_is_customized(StoreTable table, Relation relation);
+
+/*
+ * A number that changes whenever the definition of one of these tables does,
+ * or a row of one that has the trigger eventloom._invalidate().
+ */
+extern uint64 catalog_generation(void);
+
+#endif

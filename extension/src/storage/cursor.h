@@ -1,0 +1,47 @@
+/*
+ * cursor.h
+ *		A scan of one of our tables through one of its indexes.
+ *
+ * It applies neither privileges nor row-level security: callers name the tenant.
+ */
+#ifndef EVENTLOOM_CURSOR_H
+#define EVENTLOOM_CURSOR_H
+
+#include "access/genam.h"
+#include "access/stratnum.h"
+#include "executor/tuptable.h"
+
+#include "storage/catalog.h"
+
+#define MAX_CURSOR_KEYS 4
+
+typedef struct Cursor
+{
+	Relation table;
+	Relation index;
+	Snapshot snapshot;
+	IndexScanDesc scan;
+	TupleTableSlot *row;
+	ScanKeyData keys[MAX_CURSOR_KEYS];
+	int key_count;
+	bool positioned;
+} Cursor;
+
+/* The table stays the caller's to close. */
+extern void cursor_open(Cursor *cursor, Relation table, StoreIndex index, Snapshot snapshot);
+extern void cursor_close(Cursor *cursor);
+
+/*
+ * A search is cursor_restart, conditions in the order of the index's columns
+ * (counted from 1), then cursor_next until it returns false. Values must stay
+ * valid until the next restart.
+ */
+extern void cursor_restart(Cursor *cursor);
+extern void cursor_where_name(Cursor *cursor, int column, StrategyNumber test, const text *value);
+extern void cursor_where_number(Cursor *cursor, int column, StrategyNumber test, int64 value);
+extern bool cursor_next(Cursor *cursor, ScanDirection direction);
+
+/* The transaction that wrote the current row. */
+extern TransactionId cursor_row_writer(const Cursor *cursor);
+
+#endif

@@ -1,0 +1,56 @@
+/*
+ * event.h
+ *		One event in memory, and its form as a row.
+ */
+#ifndef EVENTLOOM_EVENT_H
+#define EVENTLOOM_EVENT_H
+
+#include "datatype/timestamp.h"
+#include "utils/uuid.h"
+
+/* eventloom.events is the envelope, then append_position. */
+#define ENVELOPE_COLUMNS 11
+#define EVENT_COLUMNS 12
+
+/* Room for a table's columns, dropped ones included. */
+#define MAX_STORED_COLUMNS 64
+
+/* Types that end a stream. */
+#define EVENT_TYPE_CLOSED "$closed"
+#define EVENT_TYPE_ERASED "$erased"
+
+typedef struct Event
+{
+	/* Names are detoasted; the three Datums may not be. */
+	text *tenant;
+	text *stream;
+	int64 stream_version;
+	int64 tenant_offset;
+	pg_uuid_t event_id;
+	text *type;
+	Datum data;		 /* jsonb, or 0 when erased */
+	Datum metadata;	 /* jsonb */
+	Datum tags;		 /* text[] */
+	text *append_id; /* or NULL */
+	TimestampTz recorded_at;
+	int32 append_position;
+
+	/* For an event that was read: the transaction that stored it. */
+	TransactionId writer;
+} Event;
+
+/* Fills EVENT_COLUMNS values; the first ENVELOPE_COLUMNS are an eventloom.envelope. */
+extern void event_to_row(const Event *event, Datum *values, bool *nulls);
+
+/* The inverse. The event points into the values, or into detoasted copies of names. */
+extern void event_from_row(Event *event, const Datum *values, const bool *nulls);
+
+/* A copy that depends on neither the row nor its TOAST data. */
+extern void event_copy(Event *copy, const Event *event);
+
+/* Returns the number of tags and, if there are any, sets *tags. */
+extern int event_tags(const Event *event, text ***tags);
+
+extern bool event_ends_stream(const Event *event);
+
+#endif

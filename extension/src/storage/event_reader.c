@@ -1,0 +1,224 @@
+/*
+ * event_reader.c
+ *		Look-ups and scans in one tenant's events.
+ *
+ * There is no counter to read: a tenant's head and a stream's version are the
+ * last entries of two indexes. A B-tree scan tests every matching entry of a
+ * page before it returns the first, so both look-ups begin with a lower bound
+ * that is probably close, and go without it when that finds nothing.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "common/hashfn.h"
+#include "utils/memutils.h"
+
+#include "name.h"
+#include "storage/cursor.h"
+#include "storage/event_reader.h"
+
+#define HEAD_GUESSES 1024
+
+struct EventReader
+{
+	const text *tenant;
+	Snapshot snapshot;
+	Relation events;
+	Relation tags; /* opened at first use, as are the cursors */
+	Cursor *cursors[INDEX_COUNT];
+	Cursor *scan;
+	ScanDirection direction;
+	Event event;
+	MemoryContext memory;
+	MemoryContext event_memory; /* for names that were toasted */
+};
+
+/* The heads that this session saw last, by a hash of the tenant. */
+typedef struct HeadGuess
+{
+	uint32 tenant_hash;
+	int64 tenant_offset;
+} HeadGuess;
+
+static HeadGuess head_guesses[HEAD_GUESSES];
+
+EventReader *
+event_reader_open(const text *tenant, Snapshot snapshot)
+{
+	EventReader *reader = palloc0(sizeof(EventReader));
+
+	reader->tenant = tenant;
+	reader->snapshot = snapshot;
+	reader->events = catalog_open_table(TABLE_EVENTS, AccessShareLock);
+	reader->memory = CurrentMemoryContext;
+	reader->event_memory =
+		AllocSetContextCreate(CurrentMemoryContext, "eventloom event", ALLOCSET_SMALL_SIZES);
+	return reader;
+}
+
+void
+event_reader_close(EventReader *reader)
+{
+	for (int i = 0; i < INDEX_COUNT; i++)
+		if (reader->cursors[i] != NULL)
+		{
+			cursor_close(reader->cursors[i]);
+			pfree(reader->cursors[i]);
+		}
+	if (reader->tags != NULL)
+		table_close(reader->tags, NoLock);
+	table_close(reader->events, NoLock);
+	MemoryContextDelete(reader->event_memory);
+	pfree(reader);
+}
+
+/* Starts a search in the tenant's part of an index. Every search begins here. */
+static Cursor *
+search(EventReader *reader, StoreIndex index)
+{
+	Cursor *cursor = reader->cursors[index];
+
+	if (cursor == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(reader->memory);
+
+		if (index == INDEX_EVENT_TAGS)
+			reader->tags = catalog_open_table(TABLE_EVENT_TAGS, AccessShareLock);
+		cursor = palloc(sizeof(Cursor));
+		cursor_open(cursor, index == INDEX_EVENT_TAGS ? reader->tags : reader->events, index,
+					reader->snapshot);
+		reader->cursors[index] = cursor;
+		MemoryContextSwitchTo(caller);
+	}
+	cursor_restart(cursor);
+	cursor_where_name(cursor, 1, BTEqualStrategyNumber, reader->tenant);
+	return cursor;
+}
+
+static const Event *
+fetch(EventReader *reader, Cursor *cursor, ScanDirection direction)
+{
+	MemoryContext caller;
+
+	if (!cursor_next(cursor, direction))
+		return NULL;
+	slot_getsomeattrs(cursor->row, EVENT_COLUMNS);
+
+	MemoryContextReset(reader->event_memory);
+	caller = MemoryContextSwitchTo(reader->event_memory);
+	event_from_row(&reader->event, cursor->row->tts_values, cursor->row->tts_isnull);
+	MemoryContextSwitchTo(caller);
+	reader->event.writer = cursor_row_writer(cursor);
+	return &reader->event;
+}
+
+/* The last event of the stream, or of the log if there is no stream. */
+static const Event *
+fetch_last(EventReader *reader, const text *stream, int64 guess)
+{
+	for (;;)
+	{
+		Cursor *cursor = search(reader, stream ? INDEX_EVENTS_BY_STREAM : INDEX_EVENTS_BY_OFFSET);
+		const Event *event;
+
+		if (stream != NULL)
+			cursor_where_name(cursor, 2, BTEqualStrategyNumber, stream);
+		cursor_where_number(cursor, stream ? 3 : 2, BTGreaterEqualStrategyNumber, guess);
+		event = fetch(reader, cursor, BackwardScanDirection);
+		if (event != NULL || guess <= 1)
+			return event;
+		guess = 0;
+	}
+}
+
+const Event *
+event_reader_head(EventReader *reader)
+{
+	uint32 hash = hash_bytes((const unsigned char *) VARDATA_ANY(reader->tenant),
+							 (int) VARSIZE_ANY_EXHDR(reader->tenant));
+	HeadGuess *guess = &head_guesses[hash % HEAD_GUESSES];
+	const Event *head =
+		fetch_last(reader, NULL, guess->tenant_hash == hash ? guess->tenant_offset : 0);
+
+	guess->tenant_hash = hash;
+	guess->tenant_offset = head != NULL ? head->tenant_offset : 0;
+	return head;
+}
+
+const Event *
+event_reader_last_of_stream(EventReader *reader, const text *stream, int64 guess)
+{
+	return fetch_last(reader, stream, guess);
+}
+
+const Event *
+event_reader_at(EventReader *reader, int64 tenant_offset)
+{
+	Cursor *cursor = search(reader, INDEX_EVENTS_BY_OFFSET);
+
+	cursor_where_number(cursor, 2, BTEqualStrategyNumber, tenant_offset);
+	return fetch(reader, cursor, ForwardScanDirection);
+}
+
+const Event *
+event_reader_first_of_append(EventReader *reader, const text *append_id)
+{
+	Cursor *cursor = search(reader, INDEX_EVENTS_BY_APPEND_ID);
+
+	cursor_where_name(cursor, 2, BTEqualStrategyNumber, append_id);
+	return fetch(reader, cursor, ForwardScanDirection);
+}
+
+const Event *
+event_reader_stream_after(EventReader *reader, const text *name, bool inclusive)
+{
+	Cursor *cursor = search(reader, INDEX_EVENTS_BY_STREAM);
+
+	cursor_where_name(cursor, 2, inclusive ? BTGreaterEqualStrategyNumber : BTGreaterStrategyNumber,
+					  name);
+
+	/* Always true. With as many keys as fetch_last has, the two share one scan. */
+	cursor_where_number(cursor, 3, BTGreaterEqualStrategyNumber, 0);
+	return fetch(reader, cursor, ForwardScanDirection);
+}
+
+void
+event_reader_scan_log(EventReader *reader, int64 from_offset, int64 to_offset)
+{
+	reader->scan = search(reader, INDEX_EVENTS_BY_OFFSET);
+	reader->direction = ForwardScanDirection;
+	cursor_where_number(reader->scan, 2, BTGreaterEqualStrategyNumber, from_offset);
+	cursor_where_number(reader->scan, 2, BTLessEqualStrategyNumber, to_offset);
+}
+
+void
+event_reader_scan_stream(EventReader *reader, const text *stream, int64 from_version,
+						 int64 to_version, bool backward)
+{
+	reader->scan = search(reader, INDEX_EVENTS_BY_STREAM);
+	reader->direction = backward ? BackwardScanDirection : ForwardScanDirection;
+	cursor_where_name(reader->scan, 2, BTEqualStrategyNumber, stream);
+	cursor_where_number(reader->scan, 3, BTGreaterEqualStrategyNumber, from_version);
+	cursor_where_number(reader->scan, 3, BTLessEqualStrategyNumber, to_version);
+}
+
+const Event *
+event_reader_next(EventReader *reader)
+{
+	return fetch(reader, reader->scan, reader->direction);
+}
+
+int
+event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset, int64 *offsets,
+					int capacity)
+{
+	Cursor *cursor = search(reader, INDEX_EVENT_TAGS);
+	int count = 0;
+	bool null;
+
+	cursor_where_name(cursor, 2, BTEqualStrategyNumber, tag);
+	cursor_where_number(cursor, 3, BTGreaterEqualStrategyNumber, from_offset);
+	while (count < capacity && cursor_next(cursor, ForwardScanDirection))
+		offsets[count++] = DatumGetInt64(slot_getattr(cursor->row, 3, &null));
+	return count;
+}

@@ -1,0 +1,103 @@
+/*
+ * inserter.c
+ *		Inserts into a table as INSERT would, with whatever a user added to it.
+ *
+ * This is the general, slower way to write: it maintains every index, checks
+ * every constraint and fires every trigger. SPI would do the same, but only
+ * for a role that may INSERT, and the user's triggers would run as that role.
+ */
+#include "postgres.h"
+
+#include "access/tableam.h"
+#include "access/xact.h"
+#include "commands/trigger.h"
+#include "executor/executor.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+
+#include "compat.h"
+#include "storage/inserter.h"
+
+struct Inserter
+{
+	EState *estate;
+	ResultRelInfo *target;
+	TupleTableSlot *row;
+	TransitionCaptureState *transitions;
+};
+
+Inserter *
+inserter_begin(Relation table)
+{
+	EState *estate = CreateExecutorState();
+	MemoryContext caller = MemoryContextSwitchTo(estate->es_query_cxt);
+	Inserter *inserter = palloc(sizeof(Inserter));
+
+	inserter->estate = estate;
+	inserter->target = makeNode(ResultRelInfo);
+	InitResultRelInfo(inserter->target, table, 0, NULL, 0);
+	ExecOpenIndices(inserter->target, false);
+	inserter->row = table_slot_create(table, &estate->es_tupleTable);
+	estate->es_snapshot = GetActiveSnapshot();
+	estate->es_output_cid = GetCurrentCommandId(true);
+
+	AfterTriggerBeginQuery();
+	inserter->transitions = MakeTransitionCaptureState(inserter->target->ri_TrigDesc,
+													   RelationGetRelid(table), CMD_INSERT);
+	ExecBSInsertTriggers(estate, inserter->target);
+	MemoryContextSwitchTo(caller);
+	return inserter;
+}
+
+void
+inserter_fill_slot(TupleTableSlot *slot, const Datum *values, const bool *nulls, int count)
+{
+	ExecClearTuple(slot);
+	memset(slot->tts_isnull, true, slot->tts_tupleDescriptor->natts * sizeof(bool));
+	memcpy(slot->tts_values, values, count * sizeof(Datum));
+	memcpy(slot->tts_isnull, nulls, count * sizeof(bool));
+	ExecStoreVirtualTuple(slot);
+}
+
+TupleTableSlot *
+inserter_insert(Inserter *inserter, const Datum *values, const bool *nulls, int count)
+{
+	EState *estate = inserter->estate;
+	ResultRelInfo *target = inserter->target;
+	TupleTableSlot *row = inserter->row;
+	MemoryContext caller = MemoryContextSwitchTo(estate->es_query_cxt);
+	List *recheck;
+
+	ResetPerTupleExprContext(estate);
+	inserter_fill_slot(row, values, nulls, count);
+	if (target->ri_TrigDesc != NULL && target->ri_TrigDesc->trig_insert_before_row &&
+		!ExecBRInsertTriggers(estate, target, row))
+	{
+		MemoryContextSwitchTo(caller);
+		return NULL;
+	}
+
+	if (RelationGetDescr(target->ri_RelationDesc)->constr != NULL)
+		ExecConstraints(target, row, estate);
+	table_tuple_insert(target->ri_RelationDesc, row, estate->es_output_cid, 0, NULL);
+	recheck = compat_insert_index_tuples(target, row, estate);
+	ExecARInsertTriggers(estate, target, row, recheck, inserter->transitions);
+	list_free(recheck);
+
+	slot_getallattrs(row);
+	MemoryContextSwitchTo(caller);
+	return row;
+}
+
+void
+inserter_end(Inserter *inserter)
+{
+	EState *estate = inserter->estate;
+
+	ExecASInsertTriggers(estate, inserter->target, inserter->transitions);
+	AfterTriggerEndQuery(estate);
+	ExecCloseIndices(inserter->target);
+	ExecCloseResultRelations(estate);
+	ExecResetTupleTable(estate->es_tupleTable, false);
+	FreeExecutorState(estate);
+}

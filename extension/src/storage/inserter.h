@@ -1,0 +1,30 @@
+/*
+ * inserter.h
+ *		Inserts into a table as INSERT would, with whatever a user added to it.
+ */
+#ifndef EVENTLOOM_INSERTER_H
+#define EVENTLOOM_INSERTER_H
+
+#include "executor/tuptable.h"
+#include "utils/relcache.h"
+
+typedef struct Inserter Inserter;
+
+/* Fires the BEFORE STATEMENT triggers. Triggers run as the current user. */
+extern Inserter *inserter_begin(Relation table);
+
+/*
+ * Inserts one row and returns it as the BEFORE triggers left it, valid until
+ * the next call. Returns NULL if one of them suppressed it.
+ */
+extern TupleTableSlot *inserter_insert(Inserter *inserter, const Datum *values, const bool *nulls,
+									   int count);
+
+/* Fires the AFTER triggers that are not deferred. */
+extern void inserter_end(Inserter *inserter);
+
+/* Puts `count` values into a slot as a virtual row; any further columns are NULL. */
+extern void inserter_fill_slot(TupleTableSlot *slot, const Datum *values, const bool *nulls,
+							   int count);
+
+#endif

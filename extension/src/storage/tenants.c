@@ -1,0 +1,143 @@
+/*
+ * tenants.c
+ *		The tenant's row: its state and its lock.
+ *
+ * Appends lock the row FOR NO KEY UPDATE and never update it, so they leave no
+ * dead versions for an old snapshot to keep alive. Changes of state update it,
+ * and thereby wait for the appends in flight.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "access/tableam.h"
+#include "access/xact.h"
+#include "catalog/pg_class.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "name.h"
+#include "storage/cursor.h"
+#include "storage/inserter.h"
+#include "storage/tenants.h"
+
+#define STATE_COLUMN 2
+
+static const char *const state_names[] = {
+	[TENANT_UNKNOWN] = "unknown",	  [TENANT_PROVISIONING] = "provisioning",
+	[TENANT_ACTIVE] = "active",		  [TENANT_SUSPENDED] = "suspended",
+	[TENANT_MOVED] = "moved",		  [TENANT_DELETED] = "deleted",
+};
+
+const char *
+tenants_state_name(TenantState state)
+{
+	return state_names[state];
+}
+
+static TenantState
+row_state(TupleTableSlot *row)
+{
+	bool null;
+	Datum value = slot_getattr(row, STATE_COLUMN, &null);
+
+	for (size_t state = 0; !null && state < lengthof(state_names); state++)
+		if (name_is(DatumGetTextPP(value), state_names[state]))
+			return (TenantState) state;
+	return TENANT_UNKNOWN;
+}
+
+/*
+ * SnapshotSelf is not a fixed view: a scan can miss both versions of a row
+ * whose update commits just then. Hence the second attempt.
+ */
+static bool
+find_row(Cursor *cursor, const text *tenant)
+{
+	for (int attempt = 0; attempt < 2; attempt++)
+	{
+		cursor_restart(cursor);
+		cursor_where_name(cursor, 1, BTEqualStrategyNumber, tenant);
+		if (cursor_next(cursor, ForwardScanDirection))
+			return true;
+	}
+	return false;
+}
+
+TenantState
+tenants_state(const text *tenant)
+{
+	Relation table = catalog_open_table(TABLE_TENANTS, AccessShareLock);
+	TenantState state = TENANT_UNKNOWN;
+	Cursor cursor;
+
+	cursor_open(&cursor, table, INDEX_TENANTS, SnapshotSelf);
+	if (find_row(&cursor, tenant))
+		state = row_state(cursor.row);
+	cursor_close(&cursor);
+	table_close(table, NoLock);
+	return state;
+}
+
+/* Locks the cursor's row, or its latest version. False if it has been deleted. */
+static bool
+lock_row(Cursor *cursor)
+{
+	ItemPointerData location = cursor->row->tts_tid;
+	TM_FailureData failure;
+
+	/* Whoever wrote this version holds it already. */
+	if (TransactionIdIsCurrentTransactionId(
+			HeapTupleHeaderGetXmin(ExecFetchSlotHeapTuple(cursor->row, false, NULL)->t_data)))
+		return true;
+
+	return table_tuple_lock(cursor->table, &location, SnapshotSelf, cursor->row,
+							GetCurrentCommandId(false), LockTupleNoKeyExclusive, LockWaitBlock,
+							TUPLE_LOCK_FLAG_FIND_LAST_VERSION, &failure) == TM_Ok;
+}
+
+TenantState
+tenants_lock(const text *tenant)
+{
+	Relation table = catalog_open_table(TABLE_TENANTS, RowShareLock);
+	TenantState state = TENANT_UNKNOWN;
+	Cursor cursor;
+
+	/* Locking needs a transaction id; take it while nobody waits for us. */
+	(void) GetCurrentTransactionId();
+
+	cursor_open(&cursor, table, INDEX_TENANTS, SnapshotSelf);
+	if (find_row(&cursor, tenant) && lock_row(&cursor))
+		state = row_state(cursor.row);
+	cursor_close(&cursor);
+	table_close(table, NoLock);
+	return state;
+}
+
+/*
+ * INSERT ... ON CONFLICT would fail with 40001 above READ COMMITTED, so rivals
+ * queue on a lock of their own and look again.
+ */
+void
+tenants_create_if_absent(const text *tenant)
+{
+	Relation table = catalog_open_table(TABLE_TENANTS, RowExclusiveLock);
+
+	LockDatabaseObject(RelationRelationId, RelationGetRelid(table), 0, ExclusiveLock);
+	if (tenants_state(tenant) == TENANT_UNKNOWN)
+	{
+		Datum values[] = {PointerGetDatum(tenant), CStringGetTextDatum(state_names[TENANT_ACTIVE]),
+						  TimestampTzGetDatum(GetCurrentTransactionStartTimestamp())};
+		bool nulls[lengthof(values)] = {false};
+		Inserter *inserter = inserter_begin(table);
+
+		inserter_insert(inserter, values, nulls, lengthof(values));
+		inserter_end(inserter);
+	}
+	else
+		UnlockDatabaseObject(RelationRelationId, RelationGetRelid(table), 0, ExclusiveLock);
+	table_close(table, NoLock);
+}

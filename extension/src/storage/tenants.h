@@ -1,0 +1,29 @@
+/*
+ * tenants.h
+ *		The tenant's row: its state and its lock.
+ *
+ * All of these see the latest committed row, whatever the isolation level.
+ */
+#ifndef EVENTLOOM_TENANTS_H
+#define EVENTLOOM_TENANTS_H
+
+typedef enum TenantState
+{
+	TENANT_UNKNOWN,
+	TENANT_PROVISIONING,
+	TENANT_ACTIVE,
+	TENANT_SUSPENDED,
+	TENANT_MOVED,
+	TENANT_DELETED
+} TenantState;
+
+extern const char *tenants_state_name(TenantState state);
+extern TenantState tenants_state(const text *tenant);
+
+/* Locks the row, if there is one, until the transaction ends. */
+extern TenantState tenants_lock(const text *tenant);
+
+/* Creates an active tenant unless another transaction does so first. */
+extern void tenants_create_if_absent(const text *tenant);
+
+#endif

@@ -1,0 +1,46 @@
+-- Two shops, acme and globex, keep their orders in one store.
+\set VERBOSITY terse
+SELECT eventloom.enable_multi_tenancy();
+SELECT eventloom.create_tenant('acme'), eventloom.create_tenant('globex');
+
+-- Each shop has a role that may write, in its own tenant only.
+CREATE ROLE regress_acme IN ROLE eventloom_writer;
+CREATE ROLE regress_globex IN ROLE eventloom_writer;
+SELECT eventloom.grant_tenant('acme', 'regress_acme'), eventloom.grant_tenant('globex', 'regress_globex');
+
+-- acme starts the stream order-1 with two events. 'place-1' names this command.
+SET ROLE regress_acme;
+SELECT stream, stream_version, tenant_offset, type
+FROM eventloom.append('order-1', 'no_stream', 'place-1', '[
+    {"type": "OrderPlaced", "data": {"customer": "c-7"}},
+    {"type": "ItemAdded", "data": {"sku": "anvil", "price": 120}}]');
+
+-- Two clerks have both read version 2. The first to append wins...
+SELECT stream_version, tenant_offset, type
+FROM eventloom.append('order-1', 2, 'pay-1', '{"type": "OrderPaid", "data": {"amount": 120}}');
+
+-- ...and the second gets a conflict, so must read the order again.
+SELECT stream_version, tenant_offset, type
+FROM eventloom.append('order-1', 2, 'cancel-1', '{"type": "OrderCancelled"}');
+\echo :SQLSTATE
+
+-- The answer to 'pay-1' got lost. Sending it again is safe: it is a replay.
+SELECT stream_version, tenant_offset, type, was_idempotent_replay
+FROM eventloom.append('order-1', 2, 'pay-1', '{"type": "OrderPaid", "data": {"amount": 120}}');
+
+-- The tenant's log holds all its streams, in commit order, without gaps.
+SELECT tenant_offset FROM eventloom.append('order-2', 'no_stream', 'place-2', '{"type": "OrderPlaced"}');
+SELECT tenant_offset, stream, stream_version, type, data FROM eventloom.read_log();
+
+-- globex has an order-1, a 'place-1' and an offset 1 of its own.
+SET ROLE regress_globex;
+SELECT tenant, stream, stream_version, tenant_offset
+FROM eventloom.append('order-1', 'no_stream', 'place-1', '{"type": "OrderPlaced"}');
+
+-- Even a query with no WHERE sees only globex, and asking for acme is refused.
+SELECT tenant, stream, type FROM eventloom.events;
+SELECT * FROM eventloom.read_log(tenant => eventloom.set_tenant('acme'));
+\echo :SQLSTATE
+
+RESET ROLE;
+DROP ROLE regress_acme, regress_globex;
