@@ -69,8 +69,8 @@ def test_there_are_examples():
     assert any(examples(page.read_text()) for page in PAGES)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page.read_text())],
-                         ids=page_name)
+@pytest.mark.parametrize("page", [pytest.param(page, id=page_name(page))
+                                  for page in PAGES if examples(page.read_text())])
 def test_examples(page, make_server, tmp_path):
     if found := problems(page.read_text(), make_server(), tmp_path):
         pytest.fail("\n".join(f"{page_name(page)} {problem}" for problem in found), False)
