@@ -13,7 +13,7 @@ TO PUBLIC;
 GRANT SELECT ON eventloom.events, eventloom.event_tags, eventloom.imported_positions TO eventloom_reader;
 GRANT EXECUTE ON FUNCTION
     eventloom.read_stream, eventloom.read_log, eventloom.read_query, eventloom.stream_version,
-    eventloom.head_offset, eventloom.list_streams
+    eventloom.head_offset, eventloom.list_streams, eventloom.imported_offset
 TO eventloom_reader;
 
 GRANT EXECUTE ON FUNCTION
@@ -24,5 +24,6 @@ TO eventloom_writer;
 
 GRANT SELECT ON eventloom.store, eventloom.tenants, eventloom.tenant_grants, eventloom.audit TO eventloom_admin;
 GRANT EXECUTE ON FUNCTION
-    eventloom.enable_multi_tenancy, eventloom.create_tenant, eventloom.grant_tenant, eventloom.revoke_tenant
+    eventloom.enable_multi_tenancy, eventloom.create_tenant, eventloom.grant_tenant, eventloom.revoke_tenant,
+    eventloom.erase_stream, eventloom.import_events
 TO eventloom_admin;

@@ -51,25 +51,16 @@ append_lock_tenant(const text *tenant)
 }
 
 int64
-append_head_offset(EventReader *reader)
+append_head_offset(EventReader *reader, int events_to_come)
 {
 	const Event *head = event_reader_head(reader);
+	int64 offset = head != NULL ? head->tenant_offset : 0;
 
-	return head != NULL ? head->tenant_offset : 0;
-}
-
-int64
-append_stream_version(EventReader *reader, const text *stream, int64 guess, bool refuse_closed)
-{
-	const Event *last = event_reader_last_of_stream(reader, stream, guess);
-
-	if (last == NULL)
-		return 0;
-	if (refuse_closed && event_ends_stream(last))
-		ereport(ERROR, (errcode(ERRCODE_STREAM_CLOSED),
-						errmsg("stream \"%.*s\" is closed", NAME_FORMAT(stream)),
-						errdetail("It ends with a %.*s event.", NAME_FORMAT(last->type))));
-	return last->stream_version;
+	/* A version never exceeds the offset, so this covers both. */
+	if (offset >= PG_INT64_MAX - events_to_come)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("the tenant has used up its offsets")));
+	return offset;
 }
 
 static void
@@ -92,9 +83,13 @@ check_condition(EventReader *reader, const AppendCondition *condition)
 static int64
 check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
 {
-	bool refuse_closed = entry->event_count > 0 && !erasing;
-	int64 version = append_stream_version(reader, entry->stream, entry->expected, refuse_closed);
+	const Event *last = event_reader_last_of_stream(reader, entry->stream, entry->expected);
+	int64 version = last != NULL ? last->stream_version : 0;
 
+	if (last != NULL && event_ends_stream(last) && entry->event_count > 0 && !erasing)
+		ereport(ERROR, (errcode(ERRCODE_STREAM_CLOSED),
+						errmsg("stream \"%.*s\" is closed", NAME_FORMAT(entry->stream)),
+						errdetail("It ends with a %.*s event.", NAME_FORMAT(last->type))));
 	if (entry->previous != NULL)
 		version = entry->previous->version_after;
 	if (expected_matches(entry->expected, version))
@@ -114,13 +109,8 @@ static void
 number_events(EventReader *reader, AppendCommand *command)
 {
 	TimestampTz now = GetCurrentTimestamp();
-	int64 head = append_head_offset(reader);
+	int64 head = append_head_offset(reader, command->event_count);
 	int32 done = 0;
-
-	/* A version never exceeds the offset, so this covers both. */
-	if (head > PG_INT64_MAX - 1 - command->event_count)
-		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-						errmsg("the tenant has used up its offsets")));
 
 	for (int e = 0; e < command->entry_count; e++)
 	{

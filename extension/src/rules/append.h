@@ -18,9 +18,7 @@ extern bool append_execute(AppendCommand *command);
 
 /* Its steps, for the import of history, which numbers events itself. */
 extern TenantState append_lock_tenant(const text *tenant);
-extern int64 append_head_offset(EventReader *reader);
-extern int64 append_stream_version(EventReader *reader, const text *stream, int64 guess,
-								   bool refuse_closed);
+extern int64 append_head_offset(EventReader *reader, int events_to_come);
 extern void append_store(EventWriter *writer, Event *events, int count);
 
 #endif

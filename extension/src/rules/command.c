@@ -44,6 +44,15 @@ command_check_type(const text *type, const Place *place)
 					 "must not start with \"$\", which is reserved");
 }
 
+bool
+command_has_metadata(const JsonbValue *metadata, const Place *event)
+{
+	if (!input_is_unset(metadata) && !input_is_object(metadata))
+		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, KEY_PLACE("metadata", event),
+					 "must be an object");
+	return !input_is_unset(metadata);
+}
+
 static void
 parse_event(Event *event, const JsonbValue *value, const Place *place)
 {
@@ -60,11 +69,9 @@ parse_event(Event *event, const JsonbValue *value, const Place *place)
 
 	event->data = data->type == JSON_ABSENT ? command_empty_object()
 											: PointerGetDatum(JsonbValueToJsonb(data));
-	if (!input_is_unset(metadata) && !input_is_object(metadata))
-		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, KEY_PLACE("metadata", place),
-					 "must be an object");
-	event->metadata = input_is_unset(metadata) ? command_empty_object()
-											   : PointerGetDatum(JsonbValueToJsonb(metadata));
+	event->metadata = command_has_metadata(metadata, place)
+						  ? PointerGetDatum(JsonbValueToJsonb(metadata))
+						  : command_empty_object();
 	tag_count = input_labels(&values[3], MAX_TAGS, &tags, KEY_PLACE("tags", place));
 	event->tags = command_tag_array(tags, tag_count);
 }

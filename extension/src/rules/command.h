@@ -44,8 +44,9 @@ extern void command_parse_appends(AppendCommand *command, Jsonb *appends, const 
 extern void command_single_event(AppendCommand *command, text *stream, ExpectedVersion expected,
 								 text *type, Jsonb *data);
 
-/* The parts of an event's validation that do not depend on its being JSON. */
+/* The rules for an event's parts, which hold for imported events too. */
 extern void command_check_type(const text *type, const Place *place);
+extern bool command_has_metadata(const JsonbValue *metadata, const Place *event);
 extern Datum command_tag_array(text **tags, int count);
 extern Datum command_empty_object(void);
 

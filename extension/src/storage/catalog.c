@@ -53,6 +53,7 @@ static const TableShape table_shapes[TABLE_COUNT] = {
 					  {TEXTOID, TEXTOID, INT8OID, INT8OID, UUIDOID, TEXTOID, JSONBOID, JSONBOID,
 					   TEXTARRAYOID, TEXTOID, TIMESTAMPTZOID, INT4OID}},
 	[TABLE_EVENT_TAGS] = {"event_tags", {TEXTOID, TEXTOID, INT8OID}},
+	[TABLE_IMPORTED_POSITIONS] = {"imported_positions", {TEXTOID, INT8OID, INT8OID, INT8ARRAYOID}},
 };
 
 static const IndexShape index_shapes[INDEX_COUNT] = {
@@ -63,6 +64,7 @@ static const IndexShape index_shapes[INDEX_COUNT] = {
 	[INDEX_EVENTS_BY_STREAM] = {"events_stream_key", TABLE_EVENTS, false, {1, 2, 3}},
 	[INDEX_EVENTS_BY_APPEND_ID] = {"events_append_id_key", TABLE_EVENTS, true, {1, 10}},
 	[INDEX_EVENT_TAGS] = {"event_tags_pkey", TABLE_EVENT_TAGS, false, {1, 2, 3}},
+	[INDEX_IMPORTED_POSITIONS] = {"imported_positions_pkey", TABLE_IMPORTED_POSITIONS, false, {1, 2}},
 };
 
 static uint64 generation = 1;
