@@ -17,6 +17,13 @@ CREATE POLICY eventloom_rows ON eventloom.imported_positions USING (true) WITH C
 CREATE POLICY eventloom_tenant ON eventloom.imported_positions AS RESTRICTIVE
     USING (tenant = eventloom.current_tenant()) WITH CHECK (tenant = eventloom.current_tenant());
 
+CREATE FUNCTION eventloom._audit_import(tenant text, source regclass, events bigint) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._audit('import_events', tenant, jsonb_build_object('source', source, 'events', events));
+END
+$$;
+
 -- Not SECURITY DEFINER: the source may be a view, which must run with the caller's rights.
 CREATE FUNCTION eventloom.import_events(tenant text, source regclass) RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_import_events';

@@ -1,0 +1,35 @@
+# Of two racing writers one wins, at every isolation level, and the loser never gets 40001.
+# Field cases 8 and 10.
+
+teardown { TRUNCATE eventloom.events, eventloom.event_tags, eventloom.tenants, eventloom.store; }
+
+session first
+setup { BEGIN; }
+step first_append { SELECT stream_version FROM eventloom.append('x', 'any', 'id', '{"type": "A", "tags": ["t"]}'); }
+step first_commit { COMMIT; }
+step first_rollback { ROLLBACK; }
+
+session second
+step committed { BEGIN ISOLATION LEVEL READ COMMITTED; SELECT eventloom.head_offset(); }
+step repeatable { BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT eventloom.head_offset(); }
+step serializable { BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT eventloom.head_offset(); }
+step expect_none { SELECT stream_version FROM eventloom.append('x', 0, NULL, '{"type": "B"}'); }
+step expect_one { SELECT stream_version, tenant_offset FROM eventloom.append('x', 1, NULL, '{"type": "B"}'); }
+step retry
+{
+    SELECT stream_version, was_idempotent_replay FROM eventloom.append('x', 0, 'id', '{"type": "A", "tags": ["t"]}');
+}
+step same_tag { SELECT tenant_offset FROM eventloom.append_if('y', '{"query": {"tags": ["t"]}}', NULL, '{"type": "B"}'); }
+step other_tag { SELECT tenant_offset FROM eventloom.append_if('y', '{"query": {"tags": ["u"]}}', NULL, '{"type": "B"}'); }
+step second_commit { COMMIT; }
+
+# In each, the two also race to create the tenant "default".
+permutation committed first_append expect_none first_commit second_commit
+permutation committed first_append expect_none first_rollback second_commit
+permutation repeatable first_append expect_none first_commit second_commit
+permutation repeatable first_append expect_one first_commit second_commit
+permutation serializable first_append expect_one first_commit second_commit
+permutation repeatable first_append retry first_commit second_commit
+permutation committed first_append retry first_rollback second_commit
+permutation repeatable first_append same_tag first_commit second_commit
+permutation serializable first_append other_tag first_commit second_commit
