@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from harness import raises_sqlstate, wait_until_blocked
+from harness.memory import memory_growth
 
 EVENT = '{"type": "A"}'
 APPEND = f"SELECT tenant_offset FROM eventloom.append('s', 'any', NULL, '{EVENT}')"
@@ -161,12 +162,11 @@ def test_appends_in_one_transaction_do_not_grow_the_backend(db, soak, loop):
     conn = db.connect()
     with conn.transaction():
         conn.execute(loop.format(call=call, count=1000))
-        before = db.server.private_memory(conn.info.backend_pid)
         count = 1_000_000 if soak else 60_000
         query = loop.format(call=call, count=count)
-        peak = db.server.peak_private_memory(conn.info.backend_pid, lambda: conn.execute(query))
+        growth = memory_growth(conn.info.backend_pid, lambda: conn.execute(query))
         assert conn.execute("SELECT eventloom.head_offset()").fetchone() == (1000 + count,)
-    assert peak - before < 1 << 20
+    assert growth < 1 << 20
 
 
 def test_the_largest_batch_is_stored_and_can_be_cancelled(db):

@@ -67,7 +67,7 @@ FROM (VALUES
     ($$50000, 's', 'T', NULL, NULL, NULL, NULL, 'infinity'$$, '22023 "recorded_at" of the row at position 50000 must be finite'),
     ($$41500, 's', 'T'$$, '22023 the row at position 41500 has the same position as another'),
     ($$NULL, 's', 'T'$$, '22004 a row of public."Old Events" has a NULL position'),
-    ($$15, 's', 'T'$$, '22023 the source has gained 1 rows at or below position 30001, which an earlier import passed')
+    ($$15, 's', 'T'$$, '22023 the source has gained rows at or below position 30001, which an earlier import passed')
 ) t (bad_row, error);
 SELECT is(head_offset(), 2504::bigint, 'none of them stored anything');
 

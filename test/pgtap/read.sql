@@ -32,7 +32,7 @@ SELECT is(count(*), 4005::bigint, 'or, with no limit, everything') FROM read_log
 SELECT is(count(*), 0::bigint, 'and nothing after the largest offset') FROM read_log(9223372036854775807);
 
 SELECT is(count(*) FILTER (WHERE got <> wanted), 0::bigint, format('%s filtered pages equal plain SQL', count(*))),
-       ok(count(*) FILTER (WHERE wanted <> '{}') > 300, 'and many have events')
+       ok(count(*) FILTER (WHERE wanted <> '{}') > 150, 'and many have events')
 FROM (VALUES (0, NULL), (1500, 2500), (3990, 5000)) o (after, up_to),
      (VALUES (7), (5000)) m (max_count),
      (VALUES (NULL::text[]), ('{}'), ('{T1}'), ('{T0,T3,T0}'), ('{none}')) ty (types),

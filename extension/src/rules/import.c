@@ -143,9 +143,9 @@ start_after_earlier_imports(History *history, const text *tenant)
 	if (late > 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				 errmsg("the source has gained " INT64_FORMAT " rows at or below position " INT64_FORMAT
-						", which an earlier import passed",
-						late, last.position),
+				 errmsg("the source has gained rows at or below position " INT64_FORMAT
+						", which an earlier import passed", last.position),
+				 errdetail("Rows that would be skipped: " INT64_FORMAT ".", late),
 				 errhint("They are the rows whose position is not in eventloom.imported_positions. "
 						 "Append them, and leave them out of the source.")));
 	history_start(history, &last.position);

@@ -1,11 +1,11 @@
 # An erasure and an append to the same stream never leave data behind.
 
-setup { SELECT stream_version FROM eventloom.append('x', 0, NULL, '{"type": "A", "data": 1}'); }
-teardown { TRUNCATE eventloom.events, eventloom.event_tags, eventloom.tenants, eventloom.store; }
+setup { SELECT stream_version FROM eventloom.append('x', 0, NULL, jsonb_build_object('type', 'A', 'data', 1)); }
+teardown { DROP EXTENSION eventloom; CREATE EXTENSION eventloom; }
 
 session writer
 step writer_begin { BEGIN; }
-step append { SELECT stream_version FROM eventloom.append('x', 1, NULL, '{"type": "B", "data": 2}'); }
+step append { SELECT stream_version FROM eventloom.append('x', 1, NULL, jsonb_build_object('type', 'B', 'data', 2)); }
 step writer_commit { COMMIT; }
 step read { SELECT type, data FROM eventloom.read_stream('x'); }
 
