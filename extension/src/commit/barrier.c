@@ -167,11 +167,10 @@ wait_for_standbys(XLogRecPtr position)
 	if ((InterruptPending || ProcDiePending) && position > standbys_position(mode))
 	{
 		CHECK_FOR_INTERRUPTS();
-		ereport(ERROR,
-				(errcode(ERRCODE_QUERY_CANCELED),
-				 errmsg("canceling the wait for events to reach the synchronous standbys"),
-				 errhint("Check the standbys. To read events that a failover could lose, "
-						 "set synchronous_commit to \"local\".")));
+		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED),
+						errmsg("canceling the wait for events to reach the synchronous standbys"),
+						errhint("Check the standbys. To read events that a failover could lose, "
+								"set synchronous_commit to \"local\".")));
 	}
 }
 

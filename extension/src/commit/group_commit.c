@@ -152,11 +152,10 @@ on_resource_release(ResourceReleasePhase phase, bool is_commit, bool is_top_leve
 void
 group_commit_init(void)
 {
-	DefineCustomEnumVariable("eventloom.group_commit",
-							 "Releases a tenant's lock before the commit is flushed.",
-							 "\"auto\" does so when the transaction wrote nothing but events.",
-							 &mode, GROUP_COMMIT_AUTO, mode_names, PGC_USERSET, 0, NULL, NULL,
-							 NULL);
+	DefineCustomEnumVariable(
+		"eventloom.group_commit", "Releases a tenant's lock before the commit is flushed.",
+		"\"auto\" does so when the transaction wrote nothing but events.", &mode, GROUP_COMMIT_AUTO,
+		mode_names, PGC_USERSET, 0, NULL, NULL, NULL);
 	RegisterXactCallback(on_transaction_event, NULL);
 	RegisterResourceReleaseCallback(on_resource_release, NULL);
 }

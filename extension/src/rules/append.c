@@ -96,11 +96,12 @@ check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
 		return version;
 
 	counters_add(COUNTER_CONFLICTS, 1);
-	ereport(ERROR, (errcode(ERRCODE_WRONG_EXPECTED_VERSION),
-					errmsg("wrong expected version for stream \"%.*s\"", NAME_FORMAT(entry->stream)),
-					errdetail("expected=%s actual=" INT64_FORMAT, expected_format(entry->expected),
-							  version),
-					errhint("Read the stream again and decide anew.")));
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_WRONG_EXPECTED_VERSION),
+		 errmsg("wrong expected version for stream \"%.*s\"", NAME_FORMAT(entry->stream)),
+		 errdetail("expected=%s actual=" INT64_FORMAT, expected_format(entry->expected), version),
+		 errhint("Read the stream again and decide anew.")));
 	pg_unreachable();
 }
 

@@ -75,14 +75,14 @@ add_column(History *history, Form_pg_attribute column)
 	}
 	for (const Oid *accepted = fields[field].types; *accepted != type; accepted++)
 		if (!OidIsValid(*accepted))
-			ereport(ERROR,
-					(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-					 errmsg("column \"%s\" of %s must be %s, not %s", fields[field].name,
-							history->name, format_type_be(fields[field].types[0]),
-							format_type_be(type)),
-					 type == TIMESTAMPOID
-						 ? errhint("Say in a view which zone it is in, as with AT TIME ZONE 'UTC'.")
-						 : errhint("Convert it in a view.")));
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("column \"%s\" of %s must be %s, not %s", fields[field].name, history->name,
+						format_type_be(fields[field].types[0]), format_type_be(type)),
+				 type == TIMESTAMPOID
+					 ? errhint("Say in a view which zone it is in, as with AT TIME ZONE 'UTC'.")
+					 : errhint("Convert it in a view.")));
 	history->types[field] = type;
 }
 

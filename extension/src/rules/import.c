@@ -144,7 +144,8 @@ start_after_earlier_imports(History *history, const text *tenant)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				 errmsg("the source has gained rows at or below position " INT64_FORMAT
-						", which an earlier import passed", last.position),
+						", which an earlier import passed",
+						last.position),
 				 errdetail("Rows that would be skipped: " INT64_FORMAT ".", late),
 				 errhint("They are the rows whose position is not in eventloom.imported_positions. "
 						 "Append them, and leave them out of the source.")));
@@ -182,8 +183,9 @@ import_history(text *tenant, Oid source)
 		MemoryContextReset(batch_memory);
 		total += count;
 		if (total % NOTICE_EVERY == 0)
-			ereport(NOTICE, (errmsg("imported " INT64_FORMAT " events, up to position " INT64_FORMAT,
-									total, import->positions[count - 1])));
+			ereport(NOTICE,
+					(errmsg("imported " INT64_FORMAT " events, up to position " INT64_FORMAT, total,
+							import->positions[count - 1])));
 	}
 	MemoryContextSwitchTo(caller);
 	SPI_finish();

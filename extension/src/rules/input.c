@@ -139,12 +139,12 @@ refuse_key(const JsonbValue *key, const char *const *keys, const Place *place)
 	initStringInfo(&allowed);
 	for (int i = 0; keys[i] != NULL; i++)
 		appendStringInfo(&allowed, "%s\"%s\"", i > 0 ? ", " : "", keys[i]);
-	ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-					errmsg("%s has the unknown key \"%.*s\"", input_describe(place),
-						   pg_mbcliplen(key->val.string.val, key->val.string.len,
-										MAX_QUOTED_KEY_BYTES),
-						   key->val.string.val),
-					errhint("The keys, in lower case, are %s.", allowed.data)));
+	ereport(ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("%s has the unknown key \"%.*s\"", input_describe(place),
+					pg_mbcliplen(key->val.string.val, key->val.string.len, MAX_QUOTED_KEY_BYTES),
+					key->val.string.val),
+			 errhint("The keys, in lower case, are %s.", allowed.data)));
 }
 
 void

@@ -64,7 +64,10 @@ static const IndexShape index_shapes[INDEX_COUNT] = {
 	[INDEX_EVENTS_BY_STREAM] = {"events_stream_key", TABLE_EVENTS, false, {1, 2, 3}},
 	[INDEX_EVENTS_BY_APPEND_ID] = {"events_append_id_key", TABLE_EVENTS, true, {1, 10}},
 	[INDEX_EVENT_TAGS] = {"event_tags_pkey", TABLE_EVENT_TAGS, false, {1, 2, 3}},
-	[INDEX_IMPORTED_POSITIONS] = {"imported_positions_pkey", TABLE_IMPORTED_POSITIONS, false, {1, 2}},
+	[INDEX_IMPORTED_POSITIONS] = {"imported_positions_pkey",
+								  TABLE_IMPORTED_POSITIONS,
+								  false,
+								  {1, 2}},
 };
 
 static uint64 generation = 1;
@@ -120,12 +123,11 @@ check_installed_version(void)
 	table_close(extensions, AccessShareLock);
 
 	if (strcmp(version, EVENTLOOM_VERSION) != 0)
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("eventloom library %s does not know schema version %s", EVENTLOOM_VERSION,
-						version),
-				 errhint("Install the library of the schema's version or, if the library is "
-						 "newer, run ALTER EXTENSION eventloom UPDATE. Then reconnect.")));
+		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+						errmsg("eventloom library %s does not know schema version %s",
+							   EVENTLOOM_VERSION, version),
+						errhint("Install the library of the schema's version or, if the library is "
+								"newer, run ALTER EXTENSION eventloom UPDATE. Then reconnect.")));
 }
 
 Oid
@@ -205,7 +207,7 @@ verify_table(StoreTable table, Relation relation)
 	for (int i = 0; i < INDEX_COUNT; i++)
 		if (index_shapes[i].table == table)
 			index_oids[i] = InvalidOid;
-	foreach (cell, indexes)
+	foreach(cell, indexes)
 	{
 		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
 
@@ -256,10 +258,11 @@ Relation
 catalog_open_index(StoreIndex index, LOCKMODE lock)
 {
 	if (!OidIsValid(index_oids[index]))
-		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-						errmsg("index eventloom.%s is missing, invalid or altered",
-							   index_shapes[index].name),
-						errhint("eventloom.validate_tenancy() gives the command that repairs it.")));
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("index eventloom.%s is missing, invalid or altered", index_shapes[index].name),
+			 errhint("eventloom.validate_tenancy() gives the command that repairs it.")));
 	return index_open(index_oids[index], lock);
 }
 

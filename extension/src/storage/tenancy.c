@@ -42,8 +42,8 @@ next_grant(Cursor *cursor, Oid role)
 	bool null;
 
 	while (cursor_next(cursor, ForwardScanDirection))
-		if (has_privs_of_role(role,
-							  DatumGetObjectId(slot_getattr(cursor->row, GRANT_ROLE_COLUMN, &null))))
+		if (has_privs_of_role(
+				role, DatumGetObjectId(slot_getattr(cursor->row, GRANT_ROLE_COLUMN, &null))))
 			return DatumGetTextPP(slot_getattr(cursor->row, GRANT_TENANT_COLUMN, &null));
 	return NULL;
 }

@@ -27,9 +27,9 @@
 #define STATE_COLUMN 2
 
 static const char *const state_names[] = {
-	[TENANT_UNKNOWN] = "unknown",	  [TENANT_PROVISIONING] = "provisioning",
-	[TENANT_ACTIVE] = "active",		  [TENANT_SUSPENDED] = "suspended",
-	[TENANT_MOVED] = "moved",		  [TENANT_DELETED] = "deleted",
+	[TENANT_UNKNOWN] = "unknown", [TENANT_PROVISIONING] = "provisioning",
+	[TENANT_ACTIVE] = "active",	  [TENANT_SUSPENDED] = "suspended",
+	[TENANT_MOVED] = "moved",	  [TENANT_DELETED] = "deleted",
 };
 
 const char *
