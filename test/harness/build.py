@@ -75,6 +75,12 @@ def build_directory(config: PgConfig, cflags: str) -> Path:
     return BUILD / f"pg{config.major}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
 
 
+def make_environment() -> dict[str, str]:
+    """An environment in which make does not take itself for a part of the make that runs us."""
+    return {name: value for name, value in os.environ.items()
+            if name not in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL")}
+
+
 def build(config: PgConfig, cflags: str, destdir: Path) -> None:
     """Bring the build up to date and run `make install DESTDIR=destdir`."""
     directory = build_directory(config, cflags)
@@ -86,10 +92,8 @@ def build(config: PgConfig, cflags: str, destdir: Path) -> None:
                    *(f"--file={rules}" for rules in directory.glob("extension/**/*.d")),
                    f"PG_CONFIG={config.program}", f"COPT=-MMD -MP {cflags}", "with_llvm=no",
                    *_conda_overrides(config, directory)]
-        environment = {name: value for name, value in os.environ.items()
-                       if name not in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL")}
         for goal in (["all"], ["install", f"DESTDIR={destdir}"]):
-            made = run(*command, *goal, cwd=directory, env=environment, check=False,
+            made = run(*command, *goal, cwd=directory, env=make_environment(), check=False,
                        stderr=subprocess.STDOUT)
             if made.returncode != 0:
                 raise HarnessError(f"the build failed in {directory}\n{made.stdout}")

@@ -20,28 +20,41 @@ LOCATING_PROGRAMS = ("postgres", "initdb", "pg_ctl", "pg_config", "pg_upgrade")
 
 
 class Installation:
-    """Use install(), which makes each installation once."""
+    """A PostgreSQL without eventloom, until add_checkout() or add_files() puts it there.
 
-    def __init__(self, source: PgConfig, variant: Variant) -> None:
+    Tests share the one that install() returns. A test that changes its files makes its own.
+    """
+
+    def __init__(self, source: PgConfig, variant: Variant = Variant()) -> None:
         self.source = source
         self.variant = variant
         self.major = source.major
         self.build_directory = build_directory(source, variant.cflags)
         self._directory = workspace().directory(f"pg{self.major}")
 
-        destdir = self._directory / "destdir"
-        build(source, variant.cflags, destdir)
         root = self._directory / "root"
         self.bindir = _clone_conda(source, root) if source.conda_prefix else _link(source, root)
-        private = PgConfig(self.bindir / "pg_config")
+        self.pg_config = self.bindir / "pg_config"
+        private = PgConfig(self.pg_config)
         self.sharedir, self.pkglibdir = private.path("sharedir"), private.path("pkglibdir")
-        if not self.sharedir.is_relative_to(root.resolve()):
-            raise HarnessError(f"a copy of {source.program} still points at {self.sharedir}, "
-                               "so this PostgreSQL cannot be installed privately")
-        for name in ("sharedir", "pkglibdir"):
-            shutil.copytree(_below(destdir, source.path(name)), private.path(name),
-                            copy_function=_replace, dirs_exist_ok=True)
+        for directory in (self.sharedir, self.pkglibdir):
+            if not directory.is_relative_to(root.resolve()):
+                raise HarnessError(f"a copy of {source.program} still points at {directory}, "
+                                   "so this PostgreSQL cannot be installed privately")
         self._borrow_pgtap()
+
+    def add_checkout(self) -> "Installation":
+        """Build this checkout and install it here."""
+        destdir = self._directory / "destdir"
+        build(self.source, self.variant.cflags, destdir)
+        return self.add_files(destdir)
+
+    def add_files(self, destdir: Path) -> "Installation":
+        """Install a tree that was laid out for the original PostgreSQL, as DESTDIR is."""
+        for name, private in (("sharedir", self.sharedir), ("pkglibdir", self.pkglibdir)):
+            shutil.copytree(_below(destdir, self.source.path(name)), private,
+                            copy_function=_replace, dirs_exist_ok=True)
+        return self
 
     def has_extension(self, name: str) -> bool:
         return (self.sharedir / "extension" / f"{name}.control").exists()
@@ -93,7 +106,7 @@ def conda_pg_config(major: int) -> Path | None:
 
 @functools.cache
 def _install_once(source: PgConfig, variant: Variant) -> Installation:
-    return Installation(source, variant)
+    return Installation(source, variant).add_checkout()
 
 
 def _below(root: Path, path: Path) -> Path:
@@ -112,6 +125,9 @@ def _link(source: PgConfig, root: Path) -> Path:
                         copy_function=lambda original, link: Path(link).symlink_to(original),
                         ignore=shutil.ignore_patterns("bitcode", "man", "eventloom*"),
                         ignore_dangling_symlinks=True)
+    headers = _below(root, source.path("pkgincludedir"))
+    headers.parent.mkdir(parents=True, exist_ok=True)
+    headers.symlink_to(source.path("pkgincludedir"))
     bindir = _below(root, source.path("bindir"))
     for program in LOCATING_PROGRAMS:
         _replace(str(source.path("bindir") / program), str(bindir / program))

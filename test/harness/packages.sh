@@ -2,7 +2,7 @@
 # Installs the Debian or Ubuntu packages that are missing for a job, as root or through sudo.
 # On other systems it lists what is needed.
 #
-#   packages.sh build|server|router|test|lint|bench|PACKAGE...
+#   packages.sh build|server|router|test|drivers|package|lint|bench|PACKAGE...
 #
 # No cluster is created and no service is started or restarted.
 set -eu
@@ -18,6 +18,9 @@ packages_of() {
 	router) packages_of server && echo "postgresql-$major-plproxy?" ;;
 	test) packages_of router && echo "postgresql-$major-pgtap" pgbouncer python3-pytest \
 		python3-hypothesis ;;
+	drivers) echo python3-psycopg-pool npm default-jdk-headless libpostgresql-jdbc-java \
+		libhikaricp-java ;;
+	package) packages_of build && echo git unzip dpkg-dev ;;
 	lint) packages_of router && echo "postgresql-$major-plpgsql-check" clang-format clang-tidy \
 		shellcheck python3-flake8 python3-mypy python3-pytest ;;
 	bench) packages_of router && echo pgbouncer npm ;;
@@ -30,8 +33,9 @@ wanted() {
 }
 
 is_installed() {
-	# npm often comes with a Node.js from elsewhere, which Debian's package would displace.
+	# Node.js and Java often come from elsewhere, and Debian's packages would displace them.
 	if [ "$1" = npm ] && command -v npm >/dev/null; then return 0; fi
+	if [ "$1" = default-jdk-headless ] && command -v javac >/dev/null; then return 0; fi
 	[ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
 }
 
