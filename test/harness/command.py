@@ -25,8 +25,9 @@ class Tally:
 
     def finish(self) -> int:
         """Print the totals and return the exit status."""
-        skipped = f", {self.skipped} skipped" if self.skipped else ""
-        print(f"{self.passed} passed, {self.failed} failed{skipped}")
+        if self.skipped:
+            print(f"{self.skipped} skipped")
+        print(f"{self.passed} passed, {self.failed} failed")
         return 1 if self.failed else 0
 
 
