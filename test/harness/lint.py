@@ -1,7 +1,8 @@
-"""`make lint` and `make format`: the static checks of the C, PL/pgSQL, shell and Python code."""
+"""`make lint` and `make format`: the static checks of the code and of the examples."""
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,10 @@ from typing import Callable
 
 from .build import PgConfig, Variant
 from .command import Tally, run_command
+from .drivers import EXAMPLES, classpath, has_jdbc
 from .installation import install
 from .server import Server
-from .workspace import ROOT, Argument, HarnessError, run
+from .workspace import ROOT, Argument, HarnessError, run, workspace
 
 EXTENSIONS: dict[str, list[str]] = {"eventloom": [], "eventloom_router": ["plproxy", "dblink"]}
 
@@ -95,15 +97,25 @@ def main() -> int:
         "clang-format": lambda: complaints("clang-format", "--dry-run", "--Werror", *c_files()),
         "clang-tidy": clang_tidy,
         "shellcheck": lambda: complaints(
-            "shellcheck", *files(".ci/run", "extension/**/*.sh", "test/**/*.sh")),
-        "flake8": lambda: complaints(*python, "flake8", "extension", "test"),
+            "shellcheck", *files(".ci/run", "docs/**/*.sh", "extension/**/*.sh", "test/**/*.sh")),
+        "flake8": lambda: complaints(*python, "flake8", "docs", "extension", "test"),
         "mypy": lambda: complaints(
             *python, "mypy", *files("test/harness/**/*.py", "test/bench/**/*.py")),
+        "javac": lambda: complaints(
+            "javac", "-Xlint:all,-path", "-Werror", "-cp", classpath(),
+            "-d", workspace().directory("classes"), *EXAMPLES.glob("*.java")),
+        "node": lambda: "".join(
+            complaints("node", "--check", file) for file in EXAMPLES.glob("*.mjs")),
     }
+    available = {"javac": has_jdbc(), "node": shutil.which("node") is not None}
     tally = Tally()
     for name, check in checks.items():
-        if options.only in name:
+        if options.only not in name:
+            continue
+        if available.get(name, True):
             tally.record(name, check())
+        else:
+            tally.skip(name, "run test/harness/packages.sh drivers")
     if options.only in "plpgsql_check":
         try:
             plpgsql_check(tally)

@@ -6,6 +6,7 @@ from pathlib import Path
 from .workspace import BUILD, run
 
 MESSAGE_DB_PACKAGE = "@eventide/message-db@1.3.1"
+NODE_POSTGRES_PACKAGE = "pg@8.23.1"
 EMMETT_PACKAGE = "@event-driven-io/emmett-postgresql@0.42.0"
 
 
