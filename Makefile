@@ -10,8 +10,8 @@ PG_CPPFLAGS = -I$(root)/extension/src -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
 
 # The install script is these files, in this order.
 SCHEMA = preamble types support scope events append read \
-	$(shell cd $(root)/extension/schema && cat tenancy.list capture.list projections.list transfer.list) \
-	erase import_events revoke grants grants_tenancy grants_capture grants_projections grants_transfer
+	audit tenancy snapshots checkpoints \
+	erase import_events revoke grants
 
 DATA_built = extension/eventloom--$(EXTVERSION).sql
 DATA = $(patsubst $(root)/%,%,$(wildcard $(root)/extension/versions/eventloom--*--*.sql))
@@ -43,7 +43,7 @@ $(OBJS): | object-directories
 object-directories:
 	@$(MKDIR_P) $(sort $(dir $(OBJS)))
 
-extension/eventloom--$(EXTVERSION).sql: $(SCHEMA:%=$(root)/extension/schema/%.sql) $(root)/Makefile $(wildcard $(root)/extension/schema/*.list)
+extension/eventloom--$(EXTVERSION).sql: $(SCHEMA:%=$(root)/extension/schema/%.sql) $(root)/Makefile
 	@$(MKDIR_P) $(@D)
 	cat $(filter %.sql,$^) > $@
 endif

@@ -23,6 +23,14 @@
 #define compat_function_aclcheck(function, role, mode) pg_proc_aclcheck(function, role, mode)
 #endif
 
+#if PG_VERSION_NUM >= 170000
+#define compat_bt_search(index, search, leaf) _bt_search(index, NULL, search, leaf, BT_READ)
+#elif PG_VERSION_NUM >= 160000
+#define compat_bt_search(index, search, leaf) _bt_search(index, NULL, search, leaf, BT_READ, NULL)
+#else
+#define compat_bt_search(index, search, leaf) _bt_search(index, search, leaf, BT_READ, NULL)
+#endif
+
 #if PG_VERSION_NUM < 170000
 #define TransamVariables ShmemVariableCache
 #endif

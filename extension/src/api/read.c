@@ -148,8 +148,8 @@ Datum
 eventloom_stream_version(PG_FUNCTION_ARGS)
 {
 	Read read = begin_read(fcinfo);
-	const Event *last = event_reader_last_of_stream(
-		read.reader, call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES), 0);
+	const Event *last =
+		event_reader_last_of_stream(read.reader, call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES));
 	int64 version = last != NULL ? hand_out(&read, last)->stream_version : 0;
 
 	end_read(&read);
@@ -200,7 +200,7 @@ eventloom_list_streams(PG_FUNCTION_ARGS)
 		inclusive = false;
 		values[0] = PointerGetDatum(stream);
 		values[1] = Int64GetDatum(
-			hand_out(&read, event_reader_last_of_stream(read.reader, stream, 0))->stream_version);
+			hand_out(&read, event_reader_last_of_stream(read.reader, stream))->stream_version);
 		call_add_row(&rows, values, nulls);
 	}
 	end_read(&read);

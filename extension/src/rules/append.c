@@ -83,7 +83,7 @@ check_condition(EventReader *reader, const AppendCondition *condition)
 static int64
 check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
 {
-	const Event *last = event_reader_last_of_stream(reader, entry->stream, entry->expected);
+	const Event *last = event_reader_last_of_stream(reader, entry->stream);
 	int64 version = last != NULL ? last->stream_version : 0;
 
 	if (last != NULL && event_ends_stream(last) && entry->event_count > 0 && !erasing)

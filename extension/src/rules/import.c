@@ -78,7 +78,7 @@ next_version(Import *import, EventReader *reader, text *stream, int64 position)
 
 	if (!cached)
 	{
-		const Event *last = event_reader_last_of_stream(reader, stream, 0);
+		const Event *last = event_reader_last_of_stream(reader, stream);
 		MemoryContext caller;
 
 		if (last != NULL && event_ends_stream(last))

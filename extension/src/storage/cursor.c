@@ -7,11 +7,14 @@
 #include "access/htup_details.h"
 #include "access/relscan.h"
 #include "access/tableam.h"
+#include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/fmgroids.h"
+#include "utils/snapmgr.h"
 
 #include "compat.h"
 #include "storage/cursor.h"
+#include "storage/peek.h"
 
 /* Operator functions by B-tree strategy. */
 static const RegProcedure text_tests[] = {
@@ -90,6 +93,21 @@ cursor_next(Cursor *cursor, ScanDirection direction)
 	if (!cursor->positioned)
 		position(cursor);
 	return index_getnext_slot(cursor->scan, direction, cursor->row);
+}
+
+bool
+cursor_last(Cursor *cursor)
+{
+	PeekResult result = PEEK_UNSURE;
+
+	CHECK_FOR_INTERRUPTS();
+
+	/* A serializable read needs the predicate locks that only a scan takes. */
+	if (!IsolationIsSerializable() || !IsMVCCSnapshot(cursor->snapshot))
+		result = peek_last(cursor->table, cursor->index, cursor->keys, cursor->key_count,
+						   cursor->snapshot, cursor->row);
+	return result == PEEK_UNSURE ? cursor_next(cursor, BackwardScanDirection)
+								 : result == PEEK_FOUND;
 }
 
 TransactionId

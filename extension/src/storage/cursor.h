@@ -41,6 +41,12 @@ extern void cursor_where_name(Cursor *cursor, int column, StrategyNumber test, c
 extern void cursor_where_number(Cursor *cursor, int column, StrategyNumber test, int64 value);
 extern bool cursor_next(Cursor *cursor, ScanDirection direction);
 
+/*
+ * Ends a search whose conditions are all equalities on names: goes to the last
+ * row that matches, usually much faster than cursor_next would.
+ */
+extern bool cursor_last(Cursor *cursor);
+
 /* The transaction that wrote the current row. */
 extern TransactionId cursor_row_writer(const Cursor *cursor);
 

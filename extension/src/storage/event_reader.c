@@ -3,21 +3,16 @@
  *		Look-ups and scans in one tenant's events.
  *
  * There is no counter to read: a tenant's head and a stream's version are the
- * last entries of two indexes. A B-tree scan tests every matching entry of a
- * page before it returns the first, so both look-ups begin with a lower bound
- * that is probably close, and go without it when that finds nothing.
+ * last entries of two indexes.
  */
 #include "postgres.h"
 
 #include "access/table.h"
-#include "common/hashfn.h"
 #include "utils/memutils.h"
 
 #include "name.h"
 #include "storage/cursor.h"
 #include "storage/event_reader.h"
-
-#define HEAD_GUESSES 1024
 
 struct EventReader
 {
@@ -32,15 +27,6 @@ struct EventReader
 	MemoryContext memory;
 	MemoryContext event_memory; /* for names that were toasted */
 };
-
-/* The heads that this session saw last, by a hash of the tenant. */
-typedef struct HeadGuess
-{
-	uint32 tenant_hash;
-	int64 tenant_offset;
-} HeadGuess;
-
-static HeadGuess head_guesses[HEAD_GUESSES];
 
 EventReader *
 event_reader_open(const text *tenant, Snapshot snapshot)
@@ -96,11 +82,11 @@ search(EventReader *reader, StoreIndex index)
 }
 
 static const Event *
-fetch(EventReader *reader, Cursor *cursor, ScanDirection direction)
+current_event(EventReader *reader, Cursor *cursor, bool found)
 {
 	MemoryContext caller;
 
-	if (!cursor_next(cursor, direction))
+	if (!found)
 		return NULL;
 	slot_getsomeattrs(cursor->row, EVENT_COLUMNS);
 
@@ -112,43 +98,21 @@ fetch(EventReader *reader, Cursor *cursor, ScanDirection direction)
 	return &reader->event;
 }
 
-/* The last event of the stream, or of the log if there is no stream. */
-static const Event *
-fetch_last(EventReader *reader, const text *stream, int64 guess)
-{
-	for (;;)
-	{
-		Cursor *cursor = search(reader, stream ? INDEX_EVENTS_BY_STREAM : INDEX_EVENTS_BY_OFFSET);
-		const Event *event;
-
-		if (stream != NULL)
-			cursor_where_name(cursor, 2, BTEqualStrategyNumber, stream);
-		cursor_where_number(cursor, stream ? 3 : 2, BTGreaterEqualStrategyNumber, guess);
-		event = fetch(reader, cursor, BackwardScanDirection);
-		if (event != NULL || guess <= 1)
-			return event;
-		guess = 0;
-	}
-}
-
 const Event *
 event_reader_head(EventReader *reader)
 {
-	uint32 hash = hash_bytes((const unsigned char *) VARDATA_ANY(reader->tenant),
-							 (int) VARSIZE_ANY_EXHDR(reader->tenant));
-	HeadGuess *guess = &head_guesses[hash % HEAD_GUESSES];
-	const Event *head =
-		fetch_last(reader, NULL, guess->tenant_hash == hash ? guess->tenant_offset : 0);
+	Cursor *cursor = search(reader, INDEX_EVENTS_BY_OFFSET);
 
-	guess->tenant_hash = hash;
-	guess->tenant_offset = head != NULL ? head->tenant_offset : 0;
-	return head;
+	return current_event(reader, cursor, cursor_last(cursor));
 }
 
 const Event *
-event_reader_last_of_stream(EventReader *reader, const text *stream, int64 guess)
+event_reader_last_of_stream(EventReader *reader, const text *stream)
 {
-	return fetch_last(reader, stream, guess);
+	Cursor *cursor = search(reader, INDEX_EVENTS_BY_STREAM);
+
+	cursor_where_name(cursor, 2, BTEqualStrategyNumber, stream);
+	return current_event(reader, cursor, cursor_last(cursor));
 }
 
 const Event *
@@ -157,7 +121,7 @@ event_reader_at(EventReader *reader, int64 tenant_offset)
 	Cursor *cursor = search(reader, INDEX_EVENTS_BY_OFFSET);
 
 	cursor_where_number(cursor, 2, BTEqualStrategyNumber, tenant_offset);
-	return fetch(reader, cursor, ForwardScanDirection);
+	return current_event(reader, cursor, cursor_next(cursor, ForwardScanDirection));
 }
 
 const Event *
@@ -166,7 +130,7 @@ event_reader_first_of_append(EventReader *reader, const text *append_id)
 	Cursor *cursor = search(reader, INDEX_EVENTS_BY_APPEND_ID);
 
 	cursor_where_name(cursor, 2, BTEqualStrategyNumber, append_id);
-	return fetch(reader, cursor, ForwardScanDirection);
+	return current_event(reader, cursor, cursor_last(cursor));
 }
 
 const Event *
@@ -176,10 +140,7 @@ event_reader_stream_after(EventReader *reader, const text *name, bool inclusive)
 
 	cursor_where_name(cursor, 2, inclusive ? BTGreaterEqualStrategyNumber : BTGreaterStrategyNumber,
 					  name);
-
-	/* Always true. With as many keys as fetch_last has, the two share one scan. */
-	cursor_where_number(cursor, 3, BTGreaterEqualStrategyNumber, 0);
-	return fetch(reader, cursor, ForwardScanDirection);
+	return current_event(reader, cursor, cursor_next(cursor, ForwardScanDirection));
 }
 
 void
@@ -205,7 +166,7 @@ event_reader_scan_stream(EventReader *reader, const text *stream, int64 from_ver
 const Event *
 event_reader_next(EventReader *reader)
 {
-	return fetch(reader, reader->scan, reader->direction);
+	return current_event(reader, reader->scan, cursor_next(reader->scan, reader->direction));
 }
 
 int

@@ -25,10 +25,7 @@ extern void event_reader_close(EventReader *reader);
 extern const Event *event_reader_head(EventReader *reader);
 extern const Event *event_reader_at(EventReader *reader, int64 tenant_offset);
 extern const Event *event_reader_first_of_append(EventReader *reader, const text *append_id);
-
-/* A stream's last event. A close guess at its version, or 0, only affects speed. */
-extern const Event *event_reader_last_of_stream(EventReader *reader, const text *stream,
-												int64 guess);
+extern const Event *event_reader_last_of_stream(EventReader *reader, const text *stream);
 
 /* The first event of the first stream whose name follows, or if inclusive equals, `name`. */
 extern const Event *event_reader_stream_after(EventReader *reader, const text *name,

@@ -8,12 +8,15 @@
  */
 #include "postgres.h"
 
+#include <sched.h>
+
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
 #include "catalog/pg_class.h"
 #include "storage/lmgr.h"
+#include "storage/procarray.h"
 #include "utils/builtins.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -25,6 +28,7 @@
 #include "storage/tenants.h"
 
 #define STATE_COLUMN 2
+#define MAX_YIELDS 300
 
 static const char *const state_names[] = {
 	[TENANT_UNKNOWN] = "unknown", [TENANT_PROVISIONING] = "provisioning",
@@ -61,7 +65,7 @@ find_row(Cursor *cursor, const text *tenant)
 	{
 		cursor_restart(cursor);
 		cursor_where_name(cursor, 1, BTEqualStrategyNumber, tenant);
-		if (cursor_next(cursor, ForwardScanDirection))
+		if (cursor_last(cursor))
 			return true;
 	}
 	return false;
@@ -82,18 +86,39 @@ tenants_state(const text *tenant)
 	return state;
 }
 
+/*
+ * The lock's holder is usually microseconds from its commit, and may only be
+ * waiting for a core. Sleeping on the lock would cost several context switches
+ * for each hand-over, so first offer it ours. The row is pinned but not
+ * locked: what is read here is a hint.
+ */
+static void
+yield_to_holder(const volatile HeapTupleHeaderData *row)
+{
+	for (int i = 0; i < MAX_YIELDS; i++)
+	{
+		TransactionId holder = row->t_choice.t_heap.t_xmax;
+
+		if ((row->t_infomask & (HEAP_XMAX_INVALID | HEAP_XMAX_IS_MULTI)) != 0 ||
+			TransactionIdIsCurrentTransactionId(holder) || !TransactionIdIsInProgress(holder))
+			return;
+		sched_yield();
+	}
+}
+
 /* Locks the cursor's row, or its latest version. False if it has been deleted. */
 static bool
 lock_row(Cursor *cursor)
 {
+	HeapTupleHeader row = ExecFetchSlotHeapTuple(cursor->row, false, NULL)->t_data;
 	ItemPointerData location = cursor->row->tts_tid;
 	TM_FailureData failure;
 
 	/* Whoever wrote this version holds it already. */
-	if (TransactionIdIsCurrentTransactionId(
-			HeapTupleHeaderGetXmin(ExecFetchSlotHeapTuple(cursor->row, false, NULL)->t_data)))
+	if (TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(row)))
 		return true;
 
+	yield_to_holder(row);
 	return table_tuple_lock(cursor->table, &location, SnapshotSelf, cursor->row,
 							GetCurrentCommandId(false), LockTupleNoKeyExclusive, LockWaitBlock,
 							TUPLE_LOCK_FLAG_FIND_LAST_VERSION, &failure) == TM_Ok;

@@ -1,1 +1,0 @@
--- Privileges: capture.
