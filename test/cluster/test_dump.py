@@ -1,0 +1,145 @@
+"""Dump and restore, and pg_upgrade: to the same version of PostgreSQL and to the newest."""
+
+import pytest
+
+import sample_store
+from harness import Database, HarnessError, Server, conda_pg_config, install
+from harness.marks import needs, runs_once
+from harness.store_contents import store_contents
+from harness.workspace import as_daemon_user, run
+
+NEWEST = 18
+
+to_newest = [runs_once, needs("micromamba")]
+
+
+def newest():
+    if install().major >= NEWEST:
+        return install()
+    return install(pg_config=conda_pg_config(NEWEST))
+
+
+@pytest.fixture(scope="module")
+def original():
+    with Server() as server:
+        yield sample_store.create(server)
+        assert server.take_faults() == []
+
+
+def psql(server, database, script):
+    server.run("psql", "-Xq", "--set=ON_ERROR_STOP=1", database, input=script)
+
+
+def restore_roles(source, target):
+    roles = source.run("pg_dumpall", "--roles-only").stdout
+    # Role numbers must not happen to agree.
+    psql(target, "postgres", "CREATE ROLE bystander;" + roles.replace("CREATE ROLE postgres;", ""))
+
+
+def restore(db, target, form, directory):
+    copy = target.create_database(extension=False)
+    dump = directory / "dump"
+    options = {"plain": [], "inserts": ["--column-inserts"], "custom": ["--format=custom"],
+               "parallel": ["--format=directory", "--jobs=4"]}[form]
+    dumped = db.server.run("pg_dump", *options, "--no-sync", "--file", dump, db.name)
+    assert dumped.stderr == ""
+    if form in ("plain", "inserts"):
+        psql(target, copy.name, dump.read_text())
+    else:
+        target.run("pg_restore", "--jobs=4" if form == "parallel" else "--single-transaction",
+                   "--exit-on-error", "--dbname", copy.name, dump)
+    return copy
+
+
+def test_every_table_and_sequence_is_dumped(original):
+    assert original.execute("""
+        SELECT c.relname FROM pg_class c, pg_extension e
+        WHERE e.extname = 'eventloom' AND c.relnamespace = e.extnamespace
+          AND c.relkind IN ('r', 'p', 'S') AND c.oid <> ALL (e.extconfig)""") == []
+
+
+def test_the_install_script_inserts_nothing(db):
+    """A row that it made would collide with the restored one."""
+    assert [table for table, rows in store_contents(db).items() if rows] == []
+
+
+@pytest.mark.parametrize("form", ["plain", "inserts", "custom", "parallel"])
+@pytest.mark.parametrize("installation", [
+    pytest.param(install, id="same"), pytest.param(newest, id="newest", marks=to_newest)])
+def test_restore_into_a_new_cluster(installation, form, original, make_server, tmp_path):
+    target = make_server(installation())
+    restore_roles(original.server, target)
+    copy = restore(original, target, form, tmp_path)
+    sample_store.check_reads(copy, sample_store.Expected.of(original))
+    sample_store.check_writes(copy)
+
+
+def test_a_dump_needs_to_bypass_row_security(original):
+    role = original.create_role("pg_read_all_data")
+    dump = ("pg_dump", original.conninfo(role))
+    assert "row-level security" in original.server.run(*dump, check=False).stderr
+    original.execute(f"ALTER ROLE {role} BYPASSRLS")
+    output = original.server.run(*dump).stdout
+    assert "order-1" in output and "old-1" in output
+
+
+def test_a_restore_without_the_roles_fails(original, make_server, tmp_path):
+    with pytest.raises(HarnessError, match='role ".*" does not exist'):
+        restore(original, make_server(), "plain", tmp_path)
+
+
+def test_a_dump_of_the_schema_alone_lacks_the_extension(original):
+    dump = original.server.run("pg_dump", "--schema=eventloom", original.name).stdout
+    assert "order-1" in dump and "CREATE EXTENSION" not in dump
+
+
+def test_a_publication_of_the_schema_survives(db, tmp_path):
+    db.execute("CREATE PUBLICATION store FOR TABLES IN SCHEMA eventloom")
+    published = restore(db, db.server, "plain", tmp_path).execute(
+        "SELECT tablename FROM pg_publication_tables")
+    assert {table for (table,) in published} == set(store_contents(db))
+
+
+def test_a_dropped_role_s_grant_is_not_dumped(db, tmp_path):
+    kept, dropped = db.create_role(), db.create_role()
+    for role in (kept, dropped):
+        db.execute("SELECT eventloom.grant_tenant('default', %s)", [role])
+    db.execute(f"DROP ROLE {dropped}")
+    copy = restore(db, db.server, "custom", tmp_path)
+    assert copy.execute("SELECT role::text FROM eventloom.tenant_grants") == [(kept,)]
+
+
+def hide_column_versions(db, installation):
+    """PostgreSQL 15.20 gives every column the option pg_attver. The pg_upgrade of 18.6 predates
+    that and fails on any table that has it, with or without eventloom."""
+    if b"pg_attver" not in (installation.bindir / "pg_dump").read_bytes():
+        db.execute("""UPDATE pg_attribute SET attoptions = NULL
+                      WHERE array_to_string(attoptions, ',') ~ '^pg_attver=[0-9]+$'""")
+
+
+@needs("micromamba")
+def test_pg_upgrade(make_server):
+    old, new = make_server(), make_server(newest(), start=False)
+    db = sample_store.create(old)
+    expected = sample_store.Expected.of(db)
+    hide_column_versions(db, new.installation)
+    checksums = old.postgres.value("SHOW data_checksums")
+    old.stop()
+
+    programs = new.installation.bindir
+    as_owner = {"cwd": new.directory, **as_daemon_user()}
+    if checksums == "off":
+        run(programs / "pg_checksums", "--disable", "--no-sync", new.data, **as_owner)
+    upgrade = run(
+        programs / "pg_upgrade", "--no-sync", "--username=postgres",
+        f"--old-bindir={old.installation.bindir}", f"--old-datadir={old.data}",
+        f"--old-port={old.port}", f"--new-datadir={new.data}", f"--new-port={new.port}",
+        check=False, **as_owner)
+    if upgrade.returncode != 0:
+        logs = new.data.glob("pg_upgrade_output.d/*/log/pg_upgrade_dump_*.log")
+        pytest.fail("\n".join([upgrade.stdout, *(log.read_text()[-3000:] for log in logs)]), False)
+
+    new.start()
+    upgraded = Database(new, "store")
+    sample_store.check_reads(upgraded, expected)
+    sample_store.check_writes(upgraded)

@@ -1,0 +1,122 @@
+"""A streaming standby, its promotion, and logical replication of the extension's tables."""
+
+import pytest
+from psycopg import sql
+
+import sample_store
+from harness import Database, raises_sqlstate, wait_until
+
+EVENT = """'{"type": "A"}'"""
+WRITES = [
+    f"SELECT eventloom.append('s', 'any', NULL, {EVENT})",
+    f"""SELECT eventloom.append_if('s', '{{"query": [{{"tags": ["t"]}}]}}', NULL, {EVENT})""",
+    """SELECT eventloom.append_many(NULL,
+           '[{"stream": "s", "expected": "any", "events": {"type": "A"}}]')""",
+    "SELECT eventloom.close_stream('order-1', 'any')",
+    "SELECT eventloom.erase_stream('acme', 'order-1', 'asked to')",
+    "SELECT eventloom.import_events('globex', 'app.history')",
+    "SELECT eventloom.create_tenant('late')",
+]
+
+
+def test_standby_and_promotion(make_server):
+    primary = make_server()
+    standby = primary.standby()
+    db, copy = sample_store.create(primary), Database(standby, "store")
+    primary.wait_for_replay(standby)
+    sample_store.check_reads(copy, sample_store.Expected.of(db))
+
+    survivor = copy.connect(options="-c eventloom.tenant=acme")
+    for write in WRITES:
+        with raises_sqlstate("25006"):
+            survivor.execute(write)
+
+    last = sample_store.append(db, "order-2")
+    expected = sample_store.Expected.of(db)
+    primary.wait_for_replay(standby)
+    primary.kill()
+    standby.promote()
+    sample_store.check_reads(copy, expected)
+    assert survivor.execute(
+        f"SELECT tenant_offset FROM eventloom.append('s', 0, NULL, {EVENT})").fetchall() == [
+            (last + 1,)]
+    sample_store.check_writes(copy)
+
+
+def subscribe(source, target):
+    """Set the target up as docs/operations.md does. Return a function that waits for it."""
+    source.execute("CREATE PUBLICATION store FOR TABLES IN SCHEMA eventloom, app")
+    target.execute(sql.SQL("CREATE SUBSCRIPTION store CONNECTION {} PUBLICATION store").format(
+        source.conninfo()))
+    wait_until(lambda: target.value("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel"),
+               "the first copy")
+
+    def catch_up():
+        written = source.value("SELECT pg_current_wal_lsn()::text")
+        wait_until(lambda: source.execute(
+            "SELECT 1 FROM pg_stat_replication WHERE replay_lsn >= %s::pg_lsn", [written]),
+            "the subscriber")
+
+    return catch_up
+
+
+@pytest.fixture
+def publisher_and_subscriber(make_server):
+    """Two empty stores, with the roles and the application's tables."""
+    databases = []
+    for server in (make_server(wal_level="logical", wal_writer_delay="10ms"),
+                   make_server(wal_writer_delay="10ms", wal_receiver_status_interval="1s")):
+        db = server.create_database()
+        for _ in databases:
+            db.create_role()    # role numbers must not happen to agree
+        sample_store.create_roles(server)
+        sample_store.create_tables(db)
+        databases.append(db)
+    return databases
+
+
+@pytest.mark.parametrize("filled", ["before", "after"])
+def test_logical_replication_and_cut_over(filled, publisher_and_subscriber):
+    source, target = publisher_and_subscriber
+    if filled == "before":
+        sample_store.fill(source)
+    catch_up = subscribe(source, target)
+    if filled == "after":
+        sample_store.fill(source)
+    sample_store.append(source, "order-2")
+    catch_up()
+    sample_store.check_reads(target, sample_store.Expected.of(source))
+
+    target.execute("DROP SUBSCRIPTION store")
+    target.execute("SELECT setval('eventloom.audit_id_seq', max(id)) FROM eventloom.audit")
+    sample_store.check_writes(target)
+
+
+@pytest.mark.parametrize("kind", ["streaming", "logical"])
+def test_open_sessions_on_a_replica_follow_mode_and_grants(kind, make_server, request):
+    """Sessions cache both, and no eventloom function runs on the replica to tell them."""
+    if kind == "logical":
+        source, target = request.getfixturevalue("publisher_and_subscriber")
+        catch_up = subscribe(source, target)
+    else:
+        source = make_server().create_database()
+        sample_store.create_roles(source.server)
+        target = Database(source.server.standby(), source.name)
+
+        def catch_up():
+            source.server.wait_for_replay(target.server)
+
+    session = target.connect("clerk")
+
+    def tenant_after(change):
+        source.execute(change)
+        catch_up()
+        return session.execute("SELECT eventloom.current_tenant()").fetchone()[0]
+
+    assert tenant_after("SELECT") == "default"
+    with raises_sqlstate("LM003"):
+        tenant_after("SELECT eventloom.enable_multi_tenancy(), eventloom.create_tenant('acme')")
+    assert tenant_after("SELECT eventloom.grant_tenant('acme', 'clerk')") == "acme"
+    session.execute("SET eventloom.tenant = acme")
+    with raises_sqlstate("LM004"):
+        tenant_after("SELECT eventloom.revoke_tenant('acme', 'clerk')")
