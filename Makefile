@@ -9,9 +9,9 @@ OBJS = $(patsubst $(root)/%.c,%.o,$(sort $(wildcard $(root)/extension/src/*.c $(
 PG_CPPFLAGS = -I$(root)/extension/src -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
 
 # The install script is these files, in this order.
-SCHEMA = preamble types support scope events append read \
-	audit tenancy snapshots checkpoints \
-	erase import_events revoke grants
+SCHEMA = preamble types support scope events append read snapshots erase import_events \
+	audit tenancy projections runners consumers protect capture monitoring shards deletion \
+	records export routed policies validator revoke grants
 
 DATA_built = extension/eventloom--$(EXTVERSION).sql
 DATA = $(patsubst $(root)/%,%,$(wildcard $(root)/extension/versions/eventloom--*--*.sql))

@@ -1,25 +1,28 @@
 -- The record of administrative acts.
 
+-- C code writes it by column number: see storage/catalog.c.
 CREATE TABLE eventloom.audit (
-    id       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    acted_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    acted_at timestamptz NOT NULL,
     actor    text NOT NULL,
     action   text NOT NULL,
     tenant   text COLLATE "C",
     detail   jsonb NOT NULL
 );
-COMMENT ON TABLE eventloom.audit IS 'Every administrative act: when, by whom, on which tenant.';
+COMMENT ON TABLE eventloom.audit IS 'Every administrative act: when, by whom, on which tenant. Append-only.';
 SELECT pg_extension_config_dump('eventloom.audit', '');
-SELECT pg_extension_config_dump('eventloom.audit_id_seq', '');
 
-ALTER TABLE eventloom.audit ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-CREATE POLICY administrators ON eventloom.audit TO eventloom_admin USING (true) WITH CHECK (true);
-
--- For SECURITY DEFINER functions. The action is the public function's name.
+-- The action is the public function's name. The actor is the role outside any SECURITY DEFINER function.
 CREATE FUNCTION eventloom._audit(action text, tenant text, detail jsonb DEFAULT '{}') RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_audit';
+
+CREATE FUNCTION eventloom._actor() RETURNS text
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'eventloom_actor';
+
+CREATE FUNCTION eventloom._refuse_audit_change() RETURNS trigger
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    INSERT INTO eventloom.audit (actor, action, tenant, detail)
-    VALUES (pg_get_userbyid(eventloom._caller()), _audit.action, _audit.tenant, _audit.detail);
+    RAISE insufficient_privilege USING MESSAGE = 'eventloom.audit is append-only';
 END
 $$;
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON eventloom.audit
+    EXECUTE FUNCTION eventloom._refuse_audit_change();

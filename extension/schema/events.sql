@@ -37,16 +37,3 @@ SELECT pg_extension_config_dump('eventloom.event_tags', '');
 -- The read barrier. Its cost makes the planner test the tenant first.
 CREATE FUNCTION eventloom._durable(writer xid) RETURNS boolean
     LANGUAGE c STABLE STRICT PARALLEL SAFE COST 5 AS 'MODULE_PATHNAME', 'eventloom_durable';
-
--- The tenant's policy is restrictive, so that no permissive policy can widen it.
-ALTER TABLE eventloom.events ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-CREATE POLICY eventloom_rows ON eventloom.events USING (true) WITH CHECK (true);
-CREATE POLICY eventloom_tenant ON eventloom.events AS RESTRICTIVE
-    USING (tenant = eventloom.current_tenant() AND eventloom._durable(xmin))
-    WITH CHECK (tenant = eventloom.current_tenant());
-
-ALTER TABLE eventloom.event_tags ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-CREATE POLICY eventloom_rows ON eventloom.event_tags USING (true) WITH CHECK (true);
-CREATE POLICY eventloom_tenant ON eventloom.event_tags AS RESTRICTIVE
-    USING (tenant = eventloom.current_tenant() AND eventloom._durable(xmin))
-    WITH CHECK (tenant = eventloom.current_tenant());

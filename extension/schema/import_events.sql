@@ -12,18 +12,6 @@ COMMENT ON TABLE eventloom.imported_positions IS
     'The old positions of imported events: the nth of a row has offset first_offset + n - 1.';
 SELECT pg_extension_config_dump('eventloom.imported_positions', '');
 
-ALTER TABLE eventloom.imported_positions ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-CREATE POLICY eventloom_rows ON eventloom.imported_positions USING (true) WITH CHECK (true);
-CREATE POLICY eventloom_tenant ON eventloom.imported_positions AS RESTRICTIVE
-    USING (tenant = eventloom.current_tenant()) WITH CHECK (tenant = eventloom.current_tenant());
-
-CREATE FUNCTION eventloom._audit_import(tenant text, source regclass, events bigint) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    PERFORM eventloom._audit('import_events', tenant, jsonb_build_object('source', source, 'events', events));
-END
-$$;
-
 -- Not SECURITY DEFINER: the source may be a view, which must run with the caller's rights.
 CREATE FUNCTION eventloom.import_events(tenant text, source regclass) RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_import_events';

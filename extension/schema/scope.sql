@@ -10,6 +10,13 @@ CREATE FUNCTION eventloom.set_tenant(tenant text) RETURNS text
 COMMENT ON FUNCTION eventloom.set_tenant IS
     'Scopes the rest of the transaction to a tenant, and returns it.';
 
+-- For writes that do not take the tenant's lock: raises LM005 unless the tenant
+-- lives here, and lets _await_writers find this transaction.
+CREATE FUNCTION eventloom._writable(tenant text) RETURNS boolean
+    LANGUAGE c STRICT COST 5 AS 'MODULE_PATHNAME', 'eventloom_writable';
+CREATE FUNCTION eventloom._await_writers(tenant text) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_await_writers';
+
 -- C code reads the next three tables by column number: see storage/catalog.c.
 
 -- Empty until multi-tenancy is enabled, as a row made here would collide with a restore.
@@ -54,9 +61,3 @@ ALTER TABLE eventloom.store
     ENABLE ALWAYS TRIGGER invalidate, ENABLE ALWAYS TRIGGER invalidate_all;
 ALTER TABLE eventloom.tenant_grants
     ENABLE ALWAYS TRIGGER invalidate, ENABLE ALWAYS TRIGGER invalidate_all;
-
-ALTER TABLE eventloom.tenants ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-CREATE POLICY administrators ON eventloom.tenants TO eventloom_admin USING (true) WITH CHECK (true);
-
-ALTER TABLE eventloom.tenant_grants ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-CREATE POLICY administrators ON eventloom.tenant_grants TO eventloom_admin USING (true) WITH CHECK (true);

@@ -1,4 +1,4 @@
--- Administration: the tenancy mode, new tenants, and who may use them.
+-- Administration: the tenancy mode, the states of tenants, and who may use them.
 
 CREATE FUNCTION eventloom.enable_multi_tenancy() RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -13,27 +13,69 @@ COMMENT ON FUNCTION eventloom.enable_multi_tenancy IS
     'Switches the database to many tenants, for good. The tenant "default" keeps its events.';
 
 CREATE FUNCTION eventloom.create_tenant(tenant text, activate boolean DEFAULT true) RETURNS void
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_create_tenant';
+COMMENT ON FUNCTION eventloom.create_tenant IS 'Adds a tenant: one row, no DDL.';
+
+-- Returns the tenant's state, or raises LM005 if it is not one of these.
+CREATE FUNCTION eventloom._require_state(tenant text, states text[]) RETURNS text
+    LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'eventloom_require_state';
+
+-- The same under the lock that appends take, so after those in flight.
+CREATE FUNCTION eventloom._lock_tenant(tenant text, states text[]) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM eventloom._check_name(tenant, 'tenant', 128);
-    IF NOT EXISTS (SELECT FROM eventloom.store s WHERE s.multi_tenant) THEN
-        RAISE SQLSTATE 'LM004' USING
-            MESSAGE = format('tenant "%s" cannot be created in a single-tenant store', tenant),
-            HINT = 'Call eventloom.enable_multi_tenancy() first.';
-    END IF;
-    INSERT INTO eventloom.tenants (tenant, state)
-    VALUES (create_tenant.tenant, CASE WHEN activate THEN 'active' ELSE 'provisioning' END);
-    PERFORM eventloom._audit('create_tenant', tenant);
+    PERFORM FROM eventloom.tenants t WHERE t.tenant = _lock_tenant.tenant FOR NO KEY UPDATE;
+    RETURN eventloom._require_state(tenant, states);
 END
 $$;
-COMMENT ON FUNCTION eventloom.create_tenant IS 'Adds a tenant: one row, no DDL.';
+
+CREATE FUNCTION eventloom._set_state(tenant text, state text, action text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    UPDATE eventloom.tenants t SET state = _set_state.state
+    WHERE t.tenant = _set_state.tenant AND t.state <> _set_state.state;
+    IF FOUND THEN
+        PERFORM eventloom._audit(action, tenant, jsonb_build_object('state', state)), eventloom._wake(tenant);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION eventloom.activate_tenant(tenant text) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF eventloom._require_state(tenant, '{provisioning, suspended, active}') <> 'active' THEN
+        PERFORM eventloom._require_valid(format('tenant "%s" cannot be activated', tenant));
+        PERFORM eventloom._lock_tenant(tenant, '{provisioning, suspended, active}');
+        PERFORM eventloom._set_state(tenant, 'active', 'activate_tenant');
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION eventloom.activate_tenant IS
+    'Takes a provisioning or suspended tenant live, unless validate_tenancy reports an error.';
+
+CREATE FUNCTION eventloom.suspend_tenant(tenant text) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._lock_tenant(tenant, '{provisioning, active, suspended}');
+    PERFORM eventloom._set_state(tenant, 'suspended', 'suspend_tenant');
+END
+$$;
+COMMENT ON FUNCTION eventloom.suspend_tenant IS
+    'Waits for the appends in flight and refuses later ones. Reads go on.';
 
 CREATE FUNCTION eventloom.grant_tenant(tenant text, role regrole) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM eventloom._check_name(tenant, 'tenant', 128);
+    PERFORM eventloom._check_given(role, 'role'),
+            eventloom._require_state(tenant, '{provisioning, active, suspended, moved}');
+    IF NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = role) THEN
+        RAISE undefined_object USING MESSAGE = 'argument "role" names no role';
+    END IF;
     INSERT INTO eventloom.tenant_grants VALUES (tenant, role) ON CONFLICT DO NOTHING;
-    PERFORM eventloom._audit('grant_tenant', tenant, jsonb_build_object('role', role));
+    IF FOUND THEN
+        PERFORM eventloom._audit('grant_tenant', tenant, jsonb_build_object('role', role));
+    END IF;
 END
 $$;
 COMMENT ON FUNCTION eventloom.grant_tenant IS 'Lets a role, and its members, scope to a tenant.';
@@ -41,10 +83,14 @@ COMMENT ON FUNCTION eventloom.grant_tenant IS 'Lets a role, and its members, sco
 CREATE FUNCTION eventloom.revoke_tenant(tenant text, role regrole) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM eventloom._check_name(tenant, 'tenant', 128);
+    PERFORM eventloom._check_given(role, 'role'), eventloom._check_name(tenant, 'tenant', 128);
     DELETE FROM eventloom.tenant_grants g
     WHERE g.tenant = revoke_tenant.tenant AND g.role = revoke_tenant.role;
-    PERFORM eventloom._audit('revoke_tenant', tenant, jsonb_build_object('role', role));
+    IF FOUND THEN
+        PERFORM eventloom._audit('revoke_tenant', tenant, jsonb_build_object('role', role));
+    ELSE
+        RAISE WARNING 'role % has no grant of its own for tenant "%"', role, tenant;
+    END IF;
 END
 $$;
 COMMENT ON FUNCTION eventloom.revoke_tenant IS 'Undoes grant_tenant, for open transactions too.';

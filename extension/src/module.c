@@ -11,9 +11,10 @@
 
 #include "commit/group_commit.h"
 #include "commit/wakeup.h"
-#include "rules/projection.h"
+#include "rules/batch.h"
 #include "rules/scope.h"
 #include "storage/catalog.h"
+#include "workers/launcher.h"
 
 PG_MODULE_MAGIC;
 
@@ -26,6 +27,7 @@ _PG_init(void)
 	scope_init();
 	group_commit_init();
 	wakeup_init();
-	projection_init();
+	batch_init();
+	launcher_init();
 	MarkGUCPrefixReserved("eventloom");
 }

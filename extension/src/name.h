@@ -8,6 +8,8 @@
 #ifndef EVENTLOOM_NAME_H
 #define EVENTLOOM_NAME_H
 
+#include "common/hashfn.h"
+
 #include "compat.h"
 
 /* Longest names, in bytes. */
@@ -61,6 +63,12 @@ name_in_list(const text *name, text *const *list, int count)
 		if (name_equals(name, list[i]))
 			return true;
 	return false;
+}
+
+static inline uint32
+name_hash(const text *name)
+{
+	return hash_bytes((const unsigned char *) VARDATA_ANY(name), (int) VARSIZE_ANY_EXHDR(name));
 }
 
 static inline text *

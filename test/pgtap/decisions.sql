@@ -90,7 +90,7 @@ SELECT results_eq('secret', ARRAY['(,{},{},t)'], 'a retry replays without the da
 SELECT throws_ok($$SELECT append('u1', 'any', NULL, '{"type": "A"}')$$, 'LM006', NULL, 'the stream is closed');
 SELECT ok(pg_temp.passes('{"query": [{"tags": ["email:x"]}]}'), 'the address is free again');
 SELECT is((actor, tenant, detail->>'stream', detail->>'reason')::text, '(officer,default,u1,"request 12")', 'it is audited')
-FROM audit WHERE action = 'erase_stream' ORDER BY id LIMIT 1;
+FROM audit WHERE action = 'erase_stream' ORDER BY acted_at LIMIT 1;
 SELECT is(count(*), max(tenant_offset), 'offsets are gapless') FROM events;
 
 SELECT * FROM finish();

@@ -36,7 +36,7 @@ SELECT results_eq(
       FROM "Old Events" ORDER BY position$$, 'events are in position order, with their ids and times');
 SELECT is(count(*), 25::bigint, 'tags are indexed') FROM read_log(tags => '{round}');
 SELECT is((actor, detail)::text, ('mover', '{"events": 2500, "source": "public.\"Old Events\""}'::jsonb)::text, 'it is audited')
-FROM audit WHERE action = 'import_events' ORDER BY id LIMIT 1;
+FROM audit WHERE action = 'import_events' ORDER BY acted_at LIMIT 1;
 
 INSERT INTO "Old Events" (position, stream, type) VALUES (30000, 's1', 'Late'), (30001, 'new', 'Late');
 SELECT is(import_events('a', '"Old Events"'), 2::bigint, 'a later call takes only newer rows');

@@ -4,10 +4,14 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "access/detoast.h"
+#include "commands/trigger.h"
 #include "funcapi.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 #include "utils/tuplestore.h"
 
 #include "api/call.h"
@@ -62,6 +66,21 @@ call_number_or(FunctionCallInfo fcinfo, int position, const char *name, int64 if
 	return PG_ARGISNULL(position) ? if_null : call_number(fcinfo, position, name);
 }
 
+long
+call_duration(FunctionCallInfo fcinfo, int position, const char *name, long limit)
+{
+	const Interval *span = DatumGetIntervalP(call_required(fcinfo, position, name));
+	double days = (double) span->month * DAYS_PER_MONTH + span->day;
+	double milliseconds = ceil((days * (double) USECS_PER_DAY + (double) span->time) / 1000);
+
+	if (milliseconds < 0)
+		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE(name), "must not be negative");
+	if (milliseconds > (double) limit)
+		input_refuse(ERRCODE_PROGRAM_LIMIT_EXCEEDED, ARGUMENT_PLACE(name),
+					 psprintf("is longer than %ld seconds", limit / 1000));
+	return (long) milliseconds;
+}
+
 Jsonb *
 call_document(FunctionCallInfo fcinfo, int position, const char *name)
 {
@@ -82,6 +101,24 @@ call_tenant(FunctionCallInfo fcinfo, int position, Access access)
 	return scope_tenant(call_name(fcinfo, position, "tenant", MAX_TENANT_BYTES));
 }
 
+text *
+call_readable_tenant(FunctionCallInfo fcinfo, Access access)
+{
+	text *tenant = call_tenant(fcinfo, PG_NARGS() - 1, access);
+
+	scope_require_readable(tenant);
+	return tenant;
+}
+
+const TriggerData *
+call_trigger(FunctionCallInfo fcinfo)
+{
+	if (!CALLED_AS_TRIGGER(fcinfo))
+		ereport(ERROR, (errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+						errmsg("this function can only be called as a trigger")));
+	return (TriggerData *) fcinfo->context;
+}
+
 void
 call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count)
 {
@@ -97,9 +134,11 @@ call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count)
 }
 
 void
-call_add_row(Rows *rows, Datum *values, bool *nulls)
+call_add_row(void *rows, Datum *values, bool *nulls)
 {
-	tuplestore_putvalues(rows->result->setResult, rows->result->setDesc, values, nulls);
+	ReturnSetInfo *result = ((Rows *) rows)->result;
+
+	tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);
 }
 
 void

@@ -26,6 +26,9 @@ extern text *call_stream_fragment(FunctionCallInfo fcinfo, int position, const c
 extern int64 call_number(FunctionCallInfo fcinfo, int position, const char *name);
 extern int64 call_number_or(FunctionCallInfo fcinfo, int position, const char *name, int64 if_null);
 
+/* An interval from zero to `limit`, in milliseconds, rounded up. */
+extern long call_duration(FunctionCallInfo fcinfo, int position, const char *name, long limit);
+
 /* A document within the size limit of an append. */
 extern Jsonb *call_document(FunctionCallInfo fcinfo, int position, const char *name);
 
@@ -34,6 +37,11 @@ extern Jsonb *call_document(FunctionCallInfo fcinfo, int position, const char *n
  * tenant. The position is -1 for a function without that argument.
  */
 extern text *call_tenant(FunctionCallInfo fcinfo, int position, Access access);
+
+/* The same for a tenant that is the last argument, and must be active or suspended. */
+extern text *call_readable_tenant(FunctionCallInfo fcinfo, Access access);
+
+extern const struct TriggerData *call_trigger(FunctionCallInfo fcinfo);
 
 /*
  * A set-returning call. Its rows are complete before the first is returned.
@@ -47,7 +55,7 @@ typedef struct Rows
 } Rows;
 
 extern void call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count);
-extern void call_add_row(Rows *rows, Datum *values, bool *nulls);
+extern void call_add_row(void *rows, Datum *values, bool *nulls); /* a RowCallback too */
 extern void call_add_envelope(Rows *rows, const Event *event);
 extern Datum call_end_rows(Rows *rows);
 

@@ -1,20 +1,23 @@
 /*
  * read.c
- *		SQL: read_stream, read_log, read_query, stream_version, head_offset, list_streams.
+ *		SQL: the reads: of a stream, of the log, and of their ends.
  *
  * All read with the statement's snapshot, as a SELECT would, and pass the read
  * barrier before they return anything.
  */
 #include "postgres.h"
 
+#include "utils/builtins.h"
 #include "utils/snapmgr.h"
 
 #include "api/call.h"
 #include "commit/barrier.h"
 #include "name.h"
-#include "rules/query.h"
+#include "rules/command.h"
+#include "storage/snapshots.h"
 
 PG_FUNCTION_INFO_V1(eventloom_read_stream);
+PG_FUNCTION_INFO_V1(eventloom_load_stream);
 PG_FUNCTION_INFO_V1(eventloom_read_log);
 PG_FUNCTION_INFO_V1(eventloom_read_query);
 PG_FUNCTION_INFO_V1(eventloom_stream_version);
@@ -25,18 +28,17 @@ PG_FUNCTION_INFO_V1(eventloom_list_streams);
 
 typedef struct Read
 {
+	const text *tenant;
 	EventReader *reader;
 	Barrier barrier;
 } Read;
 
-/* The tenant is the last argument of every read. */
 static Read
 begin_read(FunctionCallInfo fcinfo)
 {
-	text *tenant = call_tenant(fcinfo, PG_NARGS() - 1, ACCESS_READ);
+	text *tenant = call_readable_tenant(fcinfo, ACCESS_READ);
 
-	scope_require_readable(tenant);
-	return (Read){.reader = event_reader_open(tenant, GetActiveSnapshot())};
+	return (Read){.tenant = tenant, .reader = event_reader_open(tenant, GetActiveSnapshot())};
 }
 
 /* Every event that contributes to a result goes through here. */
@@ -76,6 +78,51 @@ eventloom_read_stream(PG_FUNCTION_ARGS)
 	event_reader_scan_stream(read.reader, stream, from_version, to_version,
 							 DatumGetBool(call_required(fcinfo, 4, "backward")));
 	while (wanted-- > 0 && (event = event_reader_next(read.reader)) != NULL)
+		call_add_envelope(&rows, hand_out(&read, event));
+	end_read(&read);
+	return call_end_rows(&rows);
+}
+
+/*
+ * load_stream(stream, schema_version, tenant). A snapshot is usable if the event
+ * that it is as of exists. It is returned in the place of that event.
+ */
+Datum
+eventloom_load_stream(PG_FUNCTION_ARGS)
+{
+	const Event *event = NULL;
+	int64 version = 0;
+	text *stream;
+	Datum state;
+	Rows rows;
+	Read read;
+
+	call_begin_rows(&rows, fcinfo, ENVELOPE_COLUMNS);
+	read = begin_read(fcinfo);
+	stream = call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES);
+	state = snapshots_find(read.tenant, stream,
+						   DatumGetInt32(call_required(fcinfo, 1, "schema_version")),
+						   GetActiveSnapshot(), &version);
+	if (state != (Datum) 0)
+	{
+		event_reader_scan_stream(read.reader, stream, version, UNBOUNDED, false);
+		event = event_reader_next(read.reader);
+	}
+	if (event != NULL && event->stream_version == version && event->data != (Datum) 0)
+	{
+		Event snapshot = *hand_out(&read, event);
+
+		snapshot.type = cstring_to_text(EVENT_TYPE_SNAPSHOT);
+		snapshot.data = state;
+		snapshot.metadata = command_empty_object();
+		snapshot.tags = command_tag_array(NULL, 0);
+		snapshot.append_id = NULL;
+		call_add_envelope(&rows, &snapshot);
+	}
+	else
+		event_reader_scan_stream(read.reader, stream, 0, UNBOUNDED, false);
+
+	while ((event = event_reader_next(read.reader)) != NULL)
 		call_add_envelope(&rows, hand_out(&read, event));
 	end_read(&read);
 	return call_end_rows(&rows);

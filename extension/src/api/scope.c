@@ -5,6 +5,8 @@
 #include "postgres.h"
 
 #include "commands/trigger.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/inval.h"
 
 #include "api/call.h"
@@ -13,6 +15,9 @@
 
 PG_FUNCTION_INFO_V1(eventloom_set_tenant);
 PG_FUNCTION_INFO_V1(eventloom_current_tenant);
+PG_FUNCTION_INFO_V1(eventloom_as_uuid);
+PG_FUNCTION_INFO_V1(eventloom_current_tenant_uuid);
+PG_FUNCTION_INFO_V1(eventloom_writable);
 PG_FUNCTION_INFO_V1(eventloom_durable);
 PG_FUNCTION_INFO_V1(eventloom_invalidate);
 
@@ -29,6 +34,57 @@ Datum
 eventloom_current_tenant(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_TEXT_P(scope_tenant(NULL));
+}
+
+/* 0 unless the name is a uuid exactly as uuid_out prints one. */
+static Datum
+canonical_uuid(const text *tenant)
+{
+	static const char pattern[] = "00000000-0000-0000-0000-000000000000";
+	char *name = text_to_cstring(tenant);
+
+	if (strlen(name) != strlen(pattern))
+		return (Datum) 0;
+	for (int i = 0; pattern[i] != '\0'; i++)
+		if (strchr(pattern[i] == '-' ? "-" : "0123456789abcdef", name[i]) == NULL)
+			return (Datum) 0;
+	return DirectFunctionCall1(uuid_in, CStringGetDatum(name));
+}
+
+Datum
+eventloom_as_uuid(PG_FUNCTION_ARGS)
+{
+	Datum uuid = canonical_uuid(PG_GETARG_TEXT_PP(0));
+
+	fcinfo->isnull = uuid == (Datum) 0;
+	return uuid;
+}
+
+Datum
+eventloom_current_tenant_uuid(PG_FUNCTION_ARGS)
+{
+	text *tenant = scope_tenant(NULL);
+	Datum uuid = canonical_uuid(tenant);
+
+	if (uuid == (Datum) 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
+				 errmsg("tenant \"%.*s\" cannot use a table whose tenant column is a uuid",
+						NAME_FORMAT(tenant)),
+				 errdetail("Its name must be a uuid in lower case, with the usual hyphens.")));
+	return uuid;
+}
+
+/* _writable(tenant): anyone may call it, so it answers only for their own tenants */
+Datum
+eventloom_writable(PG_FUNCTION_ARGS)
+{
+	text *tenant = PG_GETARG_TEXT_PP(0);
+
+	if (!superuser())
+		scope_require_allowed(tenant);
+	scope_require_writable(tenant);
+	PG_RETURN_BOOL(true);
 }
 
 /* _durable(xmin): the read barrier, for the policy of a plain SELECT */
@@ -54,9 +110,6 @@ eventloom_durable(PG_FUNCTION_ARGS)
 Datum
 eventloom_invalidate(PG_FUNCTION_ARGS)
 {
-	if (!CALLED_AS_TRIGGER(fcinfo))
-		ereport(ERROR, (errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
-						errmsg("eventloom._invalidate() can only be called as a trigger")));
-	CacheInvalidateRelcache(((TriggerData *) fcinfo->context)->tg_relation);
+	CacheInvalidateRelcache(call_trigger(fcinfo)->tg_relation);
 	PG_RETURN_POINTER(NULL);
 }

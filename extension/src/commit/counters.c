@@ -30,6 +30,7 @@ static const char *const counter_names[COUNTER_COUNT] = {
 	[COUNTER_CONFLICTS] = "conflicts",
 	[COUNTER_LOCK_WAIT_MICROSECONDS] = "lock_wait_microseconds",
 	[COUNTER_GROUP_COMMITS] = "group_commits",
+	[COUNTER_PROJECTION_WAKEUPS] = "projection_wakeups",
 };
 
 static DatabaseCounters *slots;
@@ -48,6 +49,13 @@ initialize_slots(void *region)
 {
 	for (int i = 0; i < DATABASE_SLOTS; i++)
 		initialize_slot((DatabaseCounters *) region + i);
+}
+
+static void
+attach_slots(void)
+{
+	if (slots == NULL)
+		slots = shared_attach("counters", DATABASE_SLOTS * sizeof(*slots), initialize_slots);
 }
 
 /* This database's slot, or else the first that is free or, if asked, abandoned. */
@@ -82,8 +90,7 @@ counters_attach(void)
 
 	if (mine != NULL)
 		return;
-	if (slots == NULL)
-		slots = shared_attach("counters", DATABASE_SLOTS * sizeof(*slots), initialize_slots);
+	attach_slots();
 	mine = claim_slot(false);
 	if (mine == NULL)
 		mine = claim_slot(true);
@@ -106,6 +113,23 @@ counters_read(Counter counter)
 {
 	counters_attach();
 	return pg_atomic_read_u64(&mine->values[counter]);
+}
+
+uint64
+counters_read_database(Oid database, Counter counter)
+{
+	attach_slots();
+	for (uint32 i = 0; i < DATABASE_SLOTS; i++)
+	{
+		DatabaseCounters *slot = &slots[(database + i) % DATABASE_SLOTS];
+		uint32 owner = pg_atomic_read_u32(&slot->database);
+
+		if (owner == database)
+			return pg_atomic_read_u64(&slot->values[counter]);
+		if (owner == InvalidOid)
+			break;
+	}
+	return 0;
 }
 
 const char *

@@ -13,6 +13,7 @@ typedef enum Counter
 	COUNTER_CONFLICTS,
 	COUNTER_LOCK_WAIT_MICROSECONDS,
 	COUNTER_GROUP_COMMITS,
+	COUNTER_PROJECTION_WAKEUPS,
 	COUNTER_COUNT
 } Counter;
 
@@ -20,6 +21,10 @@ typedef enum Counter
 extern void counters_attach(void);
 extern void counters_add(Counter counter, uint64 amount);
 extern uint64 counters_read(Counter counter);
+
+/* Of any database; 0 if it has counted nothing. */
+extern uint64 counters_read_database(Oid database, Counter counter);
+
 extern const char *counters_name(Counter counter);
 
 #endif

@@ -8,12 +8,20 @@
  */
 #include "postgres.h"
 
+#include "storage/condition_variable.h"
 #include "storage/dsm.h"
 #include "storage/lwlock.h"
 #include "storage/shmem.h"
 #include "utils/memutils.h"
 
 #include "commit/shared.h"
+
+/* An exiting process would leave a condition variable's queue only after unmapping it. */
+static void
+before_unmapping(dsm_segment *segment, Datum arg)
+{
+	ConditionVariableCancelSleep();
+}
 
 void *
 shared_attach(const char *name, Size size, void (*initialize)(void *region))
@@ -49,6 +57,7 @@ shared_attach(const char *name, Size size, void (*initialize)(void *region))
 		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 						errmsg("could not map shared memory region \"%s\"", key)));
 	dsm_pin_mapping(segment);
+	on_dsm_detach(segment, before_unmapping, (Datum) 0);
 	MemoryContextSwitchTo(caller);
 	return dsm_segment_address(segment);
 }

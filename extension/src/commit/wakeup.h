@@ -1,13 +1,44 @@
 /*
  * wakeup.h
- *		Wakes the sessions that wait for a tenant's events.
+ *		Tells waiting sessions and projection runners of commits.
+ *
+ * All of it is a hint: COMMIT PREPARED, logical replication and a standby's
+ * replay tell nobody, so whoever waits must also look again from time to time.
  */
 #ifndef EVENTLOOM_WAKEUP_H
 #define EVENTLOOM_WAKEUP_H
 
+typedef enum WakeupTopic
+{
+	WAKEUP_EVENTS,
+	WAKEUP_CHECKPOINTS,
+	WAKEUP_RUNNERS /* waited for by database, with a NULL tenant */
+} WakeupTopic;
+
 extern void wakeup_init(void);
 
-/* Wakes the tenant's waiters when this transaction has committed. */
-extern void wakeup_at_commit(const text *tenant);
+/* For runners, a NULL tenant means all. */
+extern void wakeup_at_commit(WakeupTopic topic, const text *tenant);
+
+/* To wait: take a ticket, test the condition, then sleep, which any commit since the ticket ends.
+ */
+typedef struct WakeupTicket
+{
+	struct Channel *channel;
+	uint32 seen;
+} WakeupTicket;
+
+extern WakeupTicket wakeup_ticket(WakeupTopic topic, const text *tenant);
+extern void wakeup_sleep(WakeupTicket ticket, long milliseconds);
+
+/* A position from which to read, now. */
+extern uint64 wakeup_ring_end(void);
+
+/*
+ * Reports the tenants of this database that runners were woken for after
+ * *position, and advances it. Returns false if it cannot name them all.
+ */
+extern bool wakeup_read_tenants(uint64 *position, void (*report)(void *state, const char *tenant),
+								void *state);
 
 #endif

@@ -13,7 +13,6 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "tcop/utility.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
@@ -23,7 +22,7 @@
 #include "name.h"
 #include "rules/append.h"
 #include "rules/event_id.h"
-#include "rules/projection.h"
+#include "rules/inline.h"
 #include "rules/replay.h"
 #include "rules/scope.h"
 #include "sqlstate.h"
@@ -134,20 +133,35 @@ number_events(EventReader *reader, AppendCommand *command)
 	}
 }
 
-void
-append_store(EventWriter *writer, Event *events, int count)
+typedef struct Batch
 {
-	bool runs_user_code = event_writer_has_triggers(writer);
+	EventWriter *writer;
+	Event *events;
+	int count;
+} Batch;
+
+static void
+write_batch(void *state)
+{
+	Batch *batch = state;
+	bool runs_user_code = event_writer_has_triggers(batch->writer);
 
 	if (!runs_user_code)
 		group_commit_begin_own_writes();
-	event_writer_store(writer, events, count);
+	event_writer_store(batch->writer, batch->events, batch->count);
 	if (!runs_user_code)
 		group_commit_end_own_writes();
+}
 
+void
+append_store(EventWriter *writer, Event *events, int count)
+{
+	inline_project(events->tenant, events->tenant_offset - 1, write_batch,
+				   &(Batch){writer, events, count});
 	counters_add(COUNTER_EVENTS, count);
-	wakeup_at_commit(events->tenant);
-	projection_run_inline(events, count);
+	wakeup_at_commit(WAKEUP_EVENTS, events->tenant);
+	if (projections_exist(PROJECTION_ASYNC))
+		wakeup_at_commit(WAKEUP_RUNNERS, events->tenant);
 }
 
 bool

@@ -8,7 +8,6 @@
  */
 #include "postgres.h"
 
-#include "common/hashfn.h"
 #include "executor/spi.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -45,9 +44,7 @@ typedef struct Import
 static uint32
 hash_stream(const void *key, Size size)
 {
-	const text *stream = *(text *const *) key;
-
-	return hash_bytes((const unsigned char *) VARDATA_ANY(stream), (int) VARSIZE_ANY_EXHDR(stream));
+	return name_hash(*(text *const *) key);
 }
 
 static int

@@ -20,9 +20,9 @@ same_tags(const Event *stored, const Event *retried)
 {
 	text **stored_tags;
 	text **retried_tags;
-	int count = event_tags(stored, &stored_tags);
+	int count = event_labels(stored->tags, &stored_tags);
 
-	if (event_tags(retried, &retried_tags) != count)
+	if (event_labels(retried->tags, &retried_tags) != count)
 		return false;
 	for (int i = 0; i < count; i++)
 		if (!name_in_list(retried_tags[i], stored_tags, count))

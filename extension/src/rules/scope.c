@@ -20,12 +20,16 @@
 #include "rules/scope.h"
 #include "sqlstate.h"
 #include "storage/catalog.h"
+#include "storage/fence.h"
 #include "storage/tenancy.h"
 
 #define TENANT_SETTING "eventloom.tenant"
 
-/* A setting, so that errors undo it and parallel workers inherit it. */
+/* Settings, so that errors undo them and parallel workers inherit them. */
 #define CONFINEMENT_SETTING "eventloom.confined_to"
+#define PIN_SETTING "eventloom.pinned_scope"
+#define INTERNAL_SETTING \
+	(GUC_NO_SHOW_ALL | GUC_NO_RESET_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE)
 
 static const char *const access_roles[] = {
 	[ACCESS_READ] = "eventloom_reader",
@@ -35,6 +39,7 @@ static const char *const access_roles[] = {
 
 static char *tenant_setting;
 static char *confinement_setting;
+static char *pin_setting;
 
 static uint64 role_changes;
 
@@ -62,10 +67,11 @@ scope_init(void)
 							   "eventloom.set_tenant() sets it for one transaction.",
 							   &tenant_setting, "", PGC_USERSET, 0, NULL, NULL, NULL);
 	DefineCustomStringVariable(CONFINEMENT_SETTING, "The tenant that a running handler serves.",
-							   NULL, &confinement_setting, "", PGC_SUSET,
-							   GUC_NO_SHOW_ALL | GUC_NO_RESET_ALL | GUC_NOT_IN_SAMPLE |
-								   GUC_DISALLOW_IN_FILE,
-							   NULL, NULL, NULL);
+							   NULL, &confinement_setting, "", PGC_SUSET, INTERNAL_SETTING, NULL,
+							   NULL, NULL);
+	DefineCustomStringVariable(PIN_SETTING, "The scope in which a captured table was written.",
+							   NULL, &pin_setting, "", PGC_SUSET, INTERNAL_SETTING, NULL, NULL,
+							   NULL);
 	CacheRegisterSyscacheCallback(AUTHOID, on_role_change, (Datum) 0);
 	CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, on_role_change, (Datum) 0);
 
@@ -101,11 +107,17 @@ refresh_known(void)
 	}
 }
 
+bool
+scope_has_access(Access access)
+{
+	refresh_known();
+	return known.access[access];
+}
+
 void
 scope_require_access(Access access)
 {
-	refresh_known();
-	if (!known.access[access])
+	if (!scope_has_access(access))
 		ereport(ERROR, (errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 						errmsg("permission denied: role \"%s\" does not have the rights of %s",
 							   GetUserNameFromId(known.role, false), access_roles[access])));
@@ -184,11 +196,39 @@ require_allowed(const text *tenant)
 					errhint("An administrator can allow it with eventloom.grant_tenant().")));
 }
 
-bool
-scope_allows(const text *tenant)
+void
+scope_require_allowed(const text *tenant)
 {
 	refresh_known();
-	return is_allowed(tenant);
+	require_allowed(tenant);
+}
+
+text *
+scope_range(Oid *grantee)
+{
+	refresh_known();
+	*grantee = InvalidOid;
+	if (confinement_setting[0] != '\0' || !known.multi_tenant)
+		return cstring_to_text(implied_tenant());
+	if (!known.service)
+		*grantee = known.role;
+	return NULL;
+}
+
+void
+scope_pin(void)
+{
+	/* The mark tells an empty scope from none pinned. */
+	if (pin_setting[0] == '\0')
+		set_config_option(PIN_SETTING, psprintf("=%s", tenant_setting), PGC_SUSET, PGC_S_SESSION,
+						  GUC_ACTION_LOCAL, true, 0, false);
+	else if (strcmp(pin_setting + 1, tenant_setting) != 0)
+		ereport(ERROR, (errcode(ERRCODE_TENANT_NOT_ALLOWED),
+						errmsg("the scope has changed since a captured table was written"),
+						errdetail("The table has no tenant column, so its events go to the tenant "
+								  "in scope at the commit."),
+						errhint("Use a transaction for each tenant, or give capture_table() a "
+								"tenant column.")));
 }
 
 text *
@@ -220,8 +260,7 @@ scope_tenant(const text *requested)
 void
 scope_set(const text *tenant)
 {
-	refresh_known();
-	require_allowed(tenant);
+	scope_require_allowed(tenant);
 	set_config_option(TENANT_SETTING, text_to_cstring(tenant), PGC_USERSET, PGC_S_SESSION,
 					  GUC_ACTION_LOCAL, true, 0, false);
 }
@@ -260,5 +299,15 @@ scope_require_readable(const text *tenant)
 	/* A single-tenant store that has had no append yet is merely empty. */
 	if (state != TENANT_ACTIVE && state != TENANT_SUSPENDED &&
 		(state != TENANT_UNKNOWN || scope_is_multi_tenant()))
+		scope_refuse_inactive(tenant, state);
+}
+
+void
+scope_require_writable(const text *tenant)
+{
+	TenantState state = fence_enter(tenant);
+
+	if (state == TENANT_MOVED || state == TENANT_DELETED ||
+		(state == TENANT_UNKNOWN && (scope_is_multi_tenant() || !name_is(tenant, DEFAULT_TENANT))))
 		scope_refuse_inactive(tenant, state);
 }

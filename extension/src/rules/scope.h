@@ -18,7 +18,8 @@ typedef enum Access
 
 extern void scope_init(void);
 
-/* Raises 42501 unless the current role is a reader, writer or administrator. */
+/* Whether the current role is a reader, writer or administrator; the second raises 42501. */
+extern bool scope_has_access(Access access);
 extern void scope_require_access(Access access);
 
 extern bool scope_is_multi_tenant(void);
@@ -29,8 +30,17 @@ extern bool scope_is_multi_tenant(void);
  */
 extern text *scope_tenant(const text *requested);
 
-/* Whether the current role could scope to the tenant. Raises nothing. */
-extern bool scope_allows(const text *tenant);
+/* Raises LM004 unless the current role could scope to the tenant. */
+extern void scope_require_allowed(const text *tenant);
+
+/*
+ * The tenants that the current role could scope to: the one returned; else, if
+ * *grantee is valid, those granted to it; else all.
+ */
+extern text *scope_range(Oid *grantee);
+
+/* Raises LM004 if the scope differs from what it was at an earlier call in this transaction. */
+extern void scope_pin(void);
 
 /* Checks the tenant and scopes the rest of the transaction to it. */
 extern void scope_set(const text *tenant);
@@ -43,6 +53,9 @@ extern void scope_confine(const text *tenant);
 
 /* Raises LM005 unless the tenant's events may be read: active or suspended. */
 extern void scope_require_readable(const text *tenant);
+
+/* For a write without the tenant's lock: raises LM005 unless the tenant lives here. */
+extern void scope_require_writable(const text *tenant);
 
 extern void scope_refuse_inactive(const text *tenant, TenantState state);
 

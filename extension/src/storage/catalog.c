@@ -35,6 +35,7 @@ typedef struct TableShape
 {
 	const char *name;
 	Oid types[EVENT_COLUMNS + 1]; /* ends with InvalidOid */
+	int checks;
 } TableShape;
 
 typedef struct IndexShape
@@ -47,13 +48,19 @@ typedef struct IndexShape
 
 static const TableShape table_shapes[TABLE_COUNT] = {
 	[TABLE_STORE] = {"store", {BOOLOID, BOOLOID}},
-	[TABLE_TENANTS] = {"tenants", {TEXTOID, TEXTOID, TIMESTAMPTZOID}},
+	[TABLE_TENANTS] = {"tenants", {TEXTOID, TEXTOID, TIMESTAMPTZOID}, .checks = 1},
 	[TABLE_TENANT_GRANTS] = {"tenant_grants", {TEXTOID, REGROLEOID}},
 	[TABLE_EVENTS] = {"events",
 					  {TEXTOID, TEXTOID, INT8OID, INT8OID, UUIDOID, TEXTOID, JSONBOID, JSONBOID,
 					   TEXTARRAYOID, TEXTOID, TIMESTAMPTZOID, INT4OID}},
 	[TABLE_EVENT_TAGS] = {"event_tags", {TEXTOID, TEXTOID, INT8OID}},
 	[TABLE_IMPORTED_POSITIONS] = {"imported_positions", {TEXTOID, INT8OID, INT8OID, INT8ARRAYOID}},
+	[TABLE_SNAPSHOTS] = {"snapshots",
+						 {TEXTOID, TEXTOID, INT4OID, INT8OID, JSONBOID, TIMESTAMPTZOID}},
+	[TABLE_PROJECTIONS] = {"projections",
+						   {TEXTOID, INT4OID, TEXTOID, TEXTOID, TEXTARRAYOID, REGROLEOID, TEXTOID,
+							TEXTOID}},
+	[TABLE_AUDIT] = {"audit", {TIMESTAMPTZOID, TEXTOID, TEXTOID, TEXTOID, JSONBOID}},
 };
 
 static const IndexShape index_shapes[INDEX_COUNT] = {
@@ -68,6 +75,8 @@ static const IndexShape index_shapes[INDEX_COUNT] = {
 								  TABLE_IMPORTED_POSITIONS,
 								  false,
 								  {1, 2}},
+	[INDEX_SNAPSHOTS] = {"snapshots_pkey", TABLE_SNAPSHOTS, false, {1, 2, 3}},
+	[INDEX_PROJECTIONS] = {"projections_pkey", TABLE_PROJECTIONS, false, {1, 2}},
 };
 
 static uint64 generation = 1;
@@ -270,8 +279,12 @@ bool
 catalog_is_customized(StoreTable table, Relation relation)
 {
 	const TupleConstr *constraints = RelationGetDescr(relation)->constr;
+	const TriggerDesc *triggers = relation->trigdesc;
 
 	ensure_verified(table, relation);
-	return has_other_indexes[table] || relation->trigdesc != NULL ||
-		   (constraints != NULL && constraints->num_check > 0);
+	return has_other_indexes[table] ||
+		   (constraints != NULL && constraints->num_check > table_shapes[table].checks) ||
+		   (triggers != NULL &&
+			(triggers->trig_insert_before_row || triggers->trig_insert_after_row ||
+			 triggers->trig_insert_before_statement || triggers->trig_insert_after_statement));
 }

@@ -16,6 +16,9 @@ typedef enum StoreTable
 	TABLE_EVENTS,
 	TABLE_EVENT_TAGS,
 	TABLE_IMPORTED_POSITIONS,
+	TABLE_SNAPSHOTS,
+	TABLE_PROJECTIONS,
+	TABLE_AUDIT,
 	TABLE_COUNT
 } StoreTable;
 
@@ -29,6 +32,8 @@ typedef enum StoreIndex
 	INDEX_EVENTS_BY_APPEND_ID,
 	INDEX_EVENT_TAGS,
 	INDEX_IMPORTED_POSITIONS,
+	INDEX_SNAPSHOTS,
+	INDEX_PROJECTIONS,
 	INDEX_COUNT
 } StoreIndex;
 
@@ -45,7 +50,7 @@ extern Relation catalog_open_index(StoreIndex index, LOCKMODE lock);
 
 extern Oid catalog_table_oid(StoreTable table);
 
-/* Whether an open table has an index, constraint or trigger that is not ours. */
+/* Whether an open table has an index, constraint or INSERT trigger that is not ours. */
 extern bool catalog_is_customized(StoreTable table, Relation relation);
 
 /*

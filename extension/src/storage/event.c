@@ -93,18 +93,18 @@ event_copy(Event *copy, const Event *event)
 }
 
 int
-event_tags(const Event *event, text ***tags)
+event_labels(Datum array, text ***labels)
 {
-	ArrayType *array = DatumGetArrayTypeP(event->tags);
+	ArrayType *stored = DatumGetArrayTypeP(array);
 	Datum *elements;
 	int count;
 
-	if (ARR_NDIM(array) == 0)
+	if (ARR_NDIM(stored) == 0)
 		return 0;
-	deconstruct_array(array, TEXTOID, -1, false, TYPALIGN_INT, &elements, NULL, &count);
-	*tags = palloc(count * sizeof(text *));
+	deconstruct_array(stored, TEXTOID, -1, false, TYPALIGN_INT, &elements, NULL, &count);
+	*labels = palloc(count * sizeof(text *));
 	for (int i = 0; i < count; i++)
-		(*tags)[i] = DatumGetTextPP(elements[i]);
+		(*labels)[i] = DatumGetTextPP(elements[i]);
 	return count;
 }
 

@@ -19,6 +19,9 @@
 #define EVENT_TYPE_CLOSED "$closed"
 #define EVENT_TYPE_ERASED "$erased"
 
+/* Never stored: how load_stream returns a snapshot. */
+#define EVENT_TYPE_SNAPSHOT "$snapshot"
+
 typedef struct Event
 {
 	/* Names are detoasted; the three Datums may not be. */
@@ -48,8 +51,8 @@ extern void event_from_row(Event *event, const Datum *values, const bool *nulls)
 /* A copy that depends on neither the row nor its TOAST data. */
 extern void event_copy(Event *copy, const Event *event);
 
-/* Returns the number of tags and, if there are any, sets *tags. */
-extern int event_tags(const Event *event, text ***tags);
+/* Takes a stored text[] of tags or types apart. Returns how many and, if any, sets *labels. */
+extern int event_labels(Datum array, text ***labels);
 
 extern bool event_ends_stream(const Event *event);
 

@@ -106,6 +106,19 @@ event_reader_head(EventReader *reader)
 	return current_event(reader, cursor, cursor_last(cursor));
 }
 
+int64
+event_reader_head_offset(const text *tenant, Snapshot snapshot, TransactionId *writer)
+{
+	EventReader *reader = event_reader_open(tenant, snapshot);
+	const Event *head = event_reader_head(reader);
+	int64 offset = head != NULL ? head->tenant_offset : 0;
+
+	if (writer != NULL)
+		*writer = head != NULL ? head->writer : InvalidTransactionId;
+	event_reader_close(reader);
+	return offset;
+}
+
 const Event *
 event_reader_last_of_stream(EventReader *reader, const text *stream)
 {

@@ -27,6 +27,9 @@ extern const Event *event_reader_at(EventReader *reader, int64 tenant_offset);
 extern const Event *event_reader_first_of_append(EventReader *reader, const text *append_id);
 extern const Event *event_reader_last_of_stream(EventReader *reader, const text *stream);
 
+/* The offset of the tenant's last event, or 0, for a caller without a reader. */
+extern int64 event_reader_head_offset(const text *tenant, Snapshot snapshot, TransactionId *writer);
+
 /* The first event of the first stream whose name follows, or if inclusive equals, `name`. */
 extern const Event *event_reader_stream_after(EventReader *reader, const text *name,
 											  bool inclusive);

@@ -202,7 +202,7 @@ store_tags(const Event *events, int count)
 	for (int i = 0; i < count; i++)
 	{
 		text **tags;
-		int tag_count = event_tags(&events[i], &tags);
+		int tag_count = event_labels(events[i].tags, &tags);
 
 		if (tag_count > 0 && table == NULL)
 		{

@@ -8,8 +8,11 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
+#include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
+#include "catalog/indexing.h"
 #include "commands/trigger.h"
 #include "executor/executor.h"
 #include "utils/rel.h"
@@ -100,4 +103,22 @@ inserter_end(Inserter *inserter)
 	ExecCloseResultRelations(estate);
 	ExecResetTupleTable(estate->es_tupleTable, false);
 	FreeExecutorState(estate);
+}
+
+void
+inserter_insert_one(StoreTable table, const Datum *values, const bool *nulls, int count)
+{
+	Relation relation = catalog_open_table(table, RowExclusiveLock);
+
+	if (catalog_is_customized(table, relation) || RelationGetDescr(relation)->natts != count)
+	{
+		Inserter *inserter = inserter_begin(relation);
+
+		inserter_insert(inserter, values, nulls, count);
+		inserter_end(inserter);
+	}
+	else
+		CatalogTupleInsert(relation, heap_form_tuple(RelationGetDescr(relation), (Datum *) values,
+													 (bool *) nulls));
+	table_close(relation, NoLock);
 }

@@ -6,7 +6,8 @@
 #define EVENTLOOM_INSERTER_H
 
 #include "executor/tuptable.h"
-#include "utils/relcache.h"
+
+#include "storage/catalog.h"
 
 typedef struct Inserter Inserter;
 
@@ -22,6 +23,10 @@ extern TupleTableSlot *inserter_insert(Inserter *inserter, const Datum *values, 
 
 /* Fires the AFTER triggers that are not deferred. */
 extern void inserter_end(Inserter *inserter);
+
+/* One row, with none of the set-up if the table is as the extension made it. */
+extern void inserter_insert_one(StoreTable table, const Datum *values, const bool *nulls,
+								int count);
 
 /* Puts `count` values into a slot as a virtual row; any further columns are NULL. */
 extern void inserter_fill_slot(TupleTableSlot *slot, const Datum *values, const bool *nulls,

@@ -21,8 +21,6 @@
 void
 positions_record(const text *tenant, const int64 *positions, int count, int64 first_offset)
 {
-	Relation table = catalog_open_table(TABLE_IMPORTED_POSITIONS, RowExclusiveLock);
-	Inserter *inserter = inserter_begin(table);
 	Datum *elements = palloc(count * sizeof(Datum));
 	Datum values[] = {PointerGetDatum(tenant), Int64GetDatum(positions[0]),
 					  Int64GetDatum(first_offset), 0};
@@ -32,9 +30,7 @@ positions_record(const text *tenant, const int64 *positions, int count, int64 fi
 		elements[i] = Int64GetDatum(positions[i]);
 	values[POSITIONS_COLUMN - 1] = PointerGetDatum(
 		construct_array(elements, count, INT8OID, sizeof(int64), FLOAT8PASSBYVAL, TYPALIGN_DOUBLE));
-	inserter_insert(inserter, values, nulls, lengthof(values));
-	inserter_end(inserter);
-	table_close(table, NoLock);
+	inserter_insert_one(TABLE_IMPORTED_POSITIONS, values, nulls, lengthof(values));
 }
 
 static void

@@ -11,10 +11,13 @@
 #include <sched.h>
 
 #include "access/htup_details.h"
+#include "access/multixact.h"
+#include "access/subtrans.h"
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
 #include "catalog/pg_class.h"
+#include "storage/bufmgr.h"
 #include "storage/lmgr.h"
 #include "storage/procarray.h"
 #include "utils/builtins.h"
@@ -142,6 +145,63 @@ tenants_lock(const text *tenant)
 	return state;
 }
 
+/* The member of a multixact that holds up appends. The others came from foreign keys. */
+static TransactionId
+strongest_locker(HeapTupleHeader row)
+{
+	MultiXactMember *members;
+	int count;
+
+	if ((row->t_infomask & HEAP_XMAX_INVALID) != 0)
+		return InvalidTransactionId;
+	if ((row->t_infomask & HEAP_XMAX_IS_MULTI) == 0)
+		return HEAP_XMAX_IS_KEYSHR_LOCKED(row->t_infomask) ? InvalidTransactionId
+														   : HeapTupleHeaderGetRawXmax(row);
+	count = GetMultiXactIdMembers(HeapTupleHeaderGetRawXmax(row), &members, false,
+								  HEAP_XMAX_IS_LOCKED_ONLY(row->t_infomask));
+	for (int i = 0; i < count; i++)
+		if (members[i].status != MultiXactStatusForKeyShare &&
+			TransactionIdIsInProgress(members[i].xid))
+			return members[i].xid;
+	return InvalidTransactionId;
+}
+
+TransactionId
+tenants_lock_holder(const text *tenant)
+{
+	Relation table = catalog_open_table(TABLE_TENANTS, AccessShareLock);
+	TransactionId holder = InvalidTransactionId;
+	Cursor cursor;
+
+	cursor_open(&cursor, table, INDEX_TENANTS, SnapshotSelf);
+	if (find_row(&cursor, tenant))
+	{
+		Buffer page = ((BufferHeapTupleTableSlot *) cursor.row)->buffer;
+		HeapTupleHeaderData row;
+
+		LockBuffer(page, BUFFER_LOCK_SHARE);
+		memcpy(&row, ExecFetchSlotHeapTuple(cursor.row, false, NULL)->t_data,
+			   SizeofHeapTupleHeader);
+		LockBuffer(page, BUFFER_LOCK_UNLOCK);
+		holder = strongest_locker(&row);
+	}
+	cursor_close(&cursor);
+	table_close(table, NoLock);
+	return TransactionIdIsValid(holder) && TransactionIdIsInProgress(holder)
+			   ? SubTransGetTopmostTransaction(holder)
+			   : InvalidTransactionId;
+}
+
+void
+tenants_create(const text *tenant, TenantState state)
+{
+	Datum values[] = {PointerGetDatum(tenant), CStringGetTextDatum(state_names[state]),
+					  TimestampTzGetDatum(GetCurrentTransactionStartTimestamp())};
+	bool nulls[lengthof(values)] = {false};
+
+	inserter_insert_one(TABLE_TENANTS, values, nulls, lengthof(values));
+}
+
 /*
  * INSERT ... ON CONFLICT would fail with 40001 above READ COMMITTED, so rivals
  * queue on a lock of their own and look again.
@@ -149,20 +209,11 @@ tenants_lock(const text *tenant)
 void
 tenants_create_if_absent(const text *tenant)
 {
-	Relation table = catalog_open_table(TABLE_TENANTS, RowExclusiveLock);
+	Oid table = catalog_table_oid(TABLE_TENANTS);
 
-	LockDatabaseObject(RelationRelationId, RelationGetRelid(table), 0, ExclusiveLock);
+	LockDatabaseObject(RelationRelationId, table, 0, ExclusiveLock);
 	if (tenants_state(tenant) == TENANT_UNKNOWN)
-	{
-		Datum values[] = {PointerGetDatum(tenant), CStringGetTextDatum(state_names[TENANT_ACTIVE]),
-						  TimestampTzGetDatum(GetCurrentTransactionStartTimestamp())};
-		bool nulls[lengthof(values)] = {false};
-		Inserter *inserter = inserter_begin(table);
-
-		inserter_insert(inserter, values, nulls, lengthof(values));
-		inserter_end(inserter);
-	}
+		tenants_create(tenant, TENANT_ACTIVE);
 	else
-		UnlockDatabaseObject(RelationRelationId, RelationGetRelid(table), 0, ExclusiveLock);
-	table_close(table, NoLock);
+		UnlockDatabaseObject(RelationRelationId, table, 0, ExclusiveLock);
 }

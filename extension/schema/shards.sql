@@ -1,0 +1,99 @@
+-- Whether this database's tenants could be spread evenly over several.
+
+CREATE TABLE eventloom.shard_report (
+    shards         integer PRIMARY KEY,
+    verdict        text NOT NULL,
+    advice         text NOT NULL,
+    tenants        bigint NOT NULL,
+    largest_tenant text COLLATE "C",
+    largest_share  numeric NOT NULL,
+    data_shares    numeric[] NOT NULL,
+    write_shares   numeric[] NOT NULL,
+    reported_at    timestamptz NOT NULL
+);
+COMMENT ON TABLE eventloom.shard_report IS 'The last report of shard_readiness.';
+SELECT pg_extension_config_dump('eventloom.shard_report', '');
+
+CREATE TABLE eventloom.shard_plan (
+    tenant      text COLLATE "C" PRIMARY KEY,
+    shard       integer NOT NULL,
+    data_share  double precision NOT NULL,
+    write_share double precision NOT NULL
+);
+COMMENT ON TABLE eventloom.shard_plan IS 'The shard, from 1, that the last report gave each tenant.';
+SELECT pg_extension_config_dump('eventloom.shard_plan', '');
+
+-- Largest tenant first, each onto the shard that is lightest so far.
+CREATE FUNCTION eventloom._plan_shards(shards integer) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    loads float8[] := array_fill(0, ARRAY[shards]);
+    lightest integer;
+    next record;
+BEGIN
+    DELETE FROM eventloom.shard_plan;
+    FOR next IN
+        SELECT * FROM (SELECT s.tenant, s.estimated_bytes / greatest(sum(s.estimated_bytes) OVER (), 1) AS data_share,
+                              s.recent_events / greatest(sum(s.recent_events) OVER (), 1) AS write_share
+                       FROM eventloom.tenant_stats s WHERE s.state IN ('provisioning', 'active', 'suspended')) shares
+        ORDER BY data_share + write_share DESC, tenant
+    LOOP
+        lightest := array_position(loads, (SELECT min(load) FROM unnest(loads) load));
+        -- The last term makes empty tenants take turns.
+        loads[lightest] := loads[lightest] + next.data_share + next.write_share + 1e-9;
+        INSERT INTO eventloom.shard_plan VALUES (next.tenant, lightest, next.data_share, next.write_share);
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION eventloom.shard_readiness(shards integer) RETURNS eventloom.shard_report
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tolerance CONSTANT numeric := 1.25;  -- times an even share
+    report eventloom.shard_report;
+    heaviest numeric;
+BEGIN
+    PERFORM eventloom._check_given(shards, 'shards');
+    IF shards NOT BETWEEN 1 AND 256 THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'argument "shards" must be from 1 to 256';
+    END IF;
+    LOCK eventloom.shard_report IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM eventloom._plan_shards(shards);
+
+    report.shards := shards;
+    report.reported_at := clock_timestamp();
+    SELECT array_agg(s.data ORDER BY s.shard), array_agg(s.writes ORDER BY s.shard),
+           max(greatest(s.data, s.writes)), sum(s.tenants)
+    INTO report.data_shares, report.write_shares, heaviest, report.tenants
+    FROM (SELECT n AS shard, count(p.tenant) AS tenants, round(coalesce(sum(p.data_share), 0)::numeric, 3) AS data,
+                 round(coalesce(sum(p.write_share), 0)::numeric, 3) AS writes
+          FROM generate_series(1, shards) n LEFT JOIN eventloom.shard_plan p ON p.shard = n GROUP BY n) s;
+    SELECT p.tenant, round(greatest(p.data_share, p.write_share)::numeric, 3) INTO report.largest_tenant, report.largest_share
+    FROM eventloom.shard_plan p ORDER BY greatest(p.data_share, p.write_share) DESC, p.tenant LIMIT 1;
+    report.largest_share := coalesce(report.largest_share, 0);
+
+    IF report.largest_share * least(shards, greatest(report.tenants, 2)) > tolerance THEN
+        report.verdict := 'dominant_tenant';
+        report.advice := format('Tenant "%s" has %s%% of the data or of the writes. No split by tenant can balance that: '
+                                'give it its own database, then ask again.',
+                                report.largest_tenant, round(100 * report.largest_share));
+    ELSIF report.tenants < shards THEN
+        report.verdict := 'too_few_tenants';
+        report.advice := 'Some shards would stay empty. Use fewer, unless more tenants are coming.';
+    ELSIF heaviest * shards > tolerance THEN
+        report.verdict := 'uneven';
+        report.advice := format('The heaviest shard would have %s times an even share. Try another number of shards.',
+                                round(heaviest * shards, 2));
+    ELSE
+        report.verdict := 'ready';
+        report.advice := 'The tenants spread evenly; eventloom.shard_plan says how.';
+    END IF;
+
+    DELETE FROM eventloom.shard_report;
+    INSERT INTO eventloom.shard_report SELECT report.*;
+    PERFORM eventloom._audit('shard_readiness', NULL, jsonb_build_object('shards', shards, 'verdict', report.verdict));
+    RETURN report;
+END
+$$;
+COMMENT ON FUNCTION eventloom.shard_readiness IS
+    'Reports how the tenants'' data and recent writes would spread over that many shards, and keeps the report.';

@@ -1,0 +1,25 @@
+/*
+ * wait.h
+ *		Waits for a tenant's events, or for a projection to handle them.
+ */
+#ifndef EVENTLOOM_WAIT_H
+#define EVENTLOOM_WAIT_H
+
+/* The waiting statement holds a snapshot, and so holds back VACUUM. */
+#define MAX_WAIT_MILLISECONDS (300 * 1000L)
+
+typedef struct Progress
+{
+	int64 checkpoint;
+	bool paused;
+} Progress;
+
+extern Progress wait_current_progress(const text *tenant, const text *name, int32 version);
+
+/* Returns the head: past the offset, or as it is at the timeout. */
+extern int64 wait_for_events(const text *tenant, int64 after_offset, long milliseconds);
+
+extern bool wait_for_projection(const text *tenant, const text *name, int32 version, int64 offset,
+								long milliseconds);
+
+#endif

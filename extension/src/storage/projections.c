@@ -1,0 +1,103 @@
+/*
+ * projections.c
+ *		The registered projections that have a handler, as last committed.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "utils/builtins.h"
+#include "utils/snapmgr.h"
+
+#include "name.h"
+#include "storage/cursor.h"
+#include "storage/event.h"
+#include "storage/projections.h"
+
+enum
+{
+	COLUMN_NAME,
+	COLUMN_VERSION,
+	COLUMN_MODE,
+	COLUMN_HANDLER,
+	COLUMN_TYPES,
+	COLUMN_OWNER,
+	COLUMN_SEARCH_PATH
+};
+
+static const char *const mode_names[] = {
+	[PROJECTION_ASYNC] = "async",
+	[PROJECTION_INLINE] = "inline",
+};
+
+static Projection *
+copy_row(const Datum *values, const bool *nulls)
+{
+	Projection *projection = palloc0(sizeof(Projection));
+
+	if (nulls[COLUMN_HANDLER] || nulls[COLUMN_OWNER] || nulls[COLUMN_SEARCH_PATH])
+		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+						errmsg("a row of eventloom.projections is incomplete")));
+	projection->name = DatumGetTextPCopy(values[COLUMN_NAME]);
+	projection->version = DatumGetInt32(values[COLUMN_VERSION]);
+	projection->handler = DatumGetTextPCopy(values[COLUMN_HANDLER]);
+	if (!nulls[COLUMN_TYPES])
+		projection->type_count = event_labels(
+			PointerGetDatum(PG_DETOAST_DATUM_COPY(values[COLUMN_TYPES])), &projection->types);
+	projection->owner = DatumGetObjectId(values[COLUMN_OWNER]);
+	projection->search_path = TextDatumGetCString(values[COLUMN_SEARCH_PATH]);
+	return projection;
+}
+
+List *
+projections_list(ProjectionMode mode)
+{
+	Relation table = catalog_open_table(TABLE_PROJECTIONS, AccessShareLock);
+	List *projections = NIL;
+	Cursor cursor;
+
+	/* A fixed view, which SnapshotSelf is not, of what has been committed by now. */
+	cursor_open(&cursor, table, INDEX_PROJECTIONS, RegisterSnapshot(GetLatestSnapshot()));
+	while (cursor_next(&cursor, ForwardScanDirection))
+	{
+		slot_getallattrs(cursor.row);
+		if (name_is(DatumGetTextPP(cursor.row->tts_values[COLUMN_MODE]), mode_names[mode]))
+			projections =
+				lappend(projections, copy_row(cursor.row->tts_values, cursor.row->tts_isnull));
+	}
+	cursor_close(&cursor);
+	UnregisterSnapshot(cursor.snapshot);
+	table_close(table, NoLock);
+	return projections;
+}
+
+Projection *
+projections_find(ProjectionMode mode, const text *name, int32 version)
+{
+	ListCell *cell;
+
+	foreach(cell, projections_list(mode))
+	{
+		Projection *projection = lfirst(cell);
+
+		if (projection->version == version && name_equals(projection->name, name))
+			return projection;
+	}
+	return NULL;
+}
+
+bool
+projections_exist(ProjectionMode mode)
+{
+	static uint64 generation;
+	static bool exist[PROJECTION_MODE_COUNT];
+
+	while (generation != catalog_generation())
+	{
+		uint64 seen = catalog_generation();
+
+		for (ProjectionMode each = 0; each < PROJECTION_MODE_COUNT; each++)
+			exist[each] = projections_list(each) != NIL;
+		generation = seen;
+	}
+	return exist[mode];
+}
