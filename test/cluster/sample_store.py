@@ -11,14 +11,33 @@ PAYLOAD = {"text": "tab\t line\n 'single' \"double\" back\\slash \\. \\N 日本"
 ROLES = """
     CREATE ROLE clerk LOGIN IN ROLE eventloom_writer;
     CREATE ROLE "Globex Reader" LOGIN IN ROLE eventloom_reader;
-    CREATE ROLE operator LOGIN IN ROLE eventloom_admin;"""
+    CREATE ROLE operator LOGIN IN ROLE eventloom_admin, eventloom_service;"""
 
 TABLES = """
     CREATE SCHEMA app;
     GRANT USAGE ON SCHEMA app TO PUBLIC;
     CREATE VIEW app.history AS
         SELECT n * 10::bigint AS position, 'old-1' AS stream, 'Old' AS type, '{}'::jsonb AS data
-        FROM generate_series(1, 3) n;"""
+        FROM generate_series(1, 3) n;
+
+    CREATE TABLE app.customers (tenant text, id integer, code text UNIQUE, secret text,
+                                PRIMARY KEY (tenant, id));
+    CREATE TABLE app.totals (tenant text, projection text, events integer,
+                             PRIMARY KEY (tenant, projection));
+    GRANT SELECT, INSERT, UPDATE ON app.customers, app.totals TO clerk, operator;
+    SELECT eventloom.protect_table('app.customers'), eventloom.protect_table('app.totals'),
+           eventloom.declare_global_key('app.customers', 'customers_code_key', 'we issue them'),
+           eventloom.capture_table('app.customers', 'customer-', exclude => '{secret}');
+
+    CREATE FUNCTION app.add_one(projection text) RETURNS void LANGUAGE sql AS $$
+        INSERT INTO app.totals AS t (projection, events) VALUES (projection, 1)
+        ON CONFLICT ON CONSTRAINT totals_pkey DO UPDATE SET events = t.events + 1 $$;
+    CREATE FUNCTION app.count_inline(eventloom.envelope) RETURNS void
+        RETURN app.add_one('inline');
+    CREATE FUNCTION app.count_async(eventloom.envelope) RETURNS void
+        RETURN app.add_one('async');
+    CREATE FUNCTION app.fail(eventloom.envelope) RETURNS void LANGUAGE plpgsql AS
+        'BEGIN RAISE division_by_zero; END';"""
 
 SETUP = """
     SELECT eventloom.append('before-tenants', 0, NULL, '{"type": "Early"}');
@@ -27,12 +46,33 @@ SETUP = """
            eventloom.create_tenant('pending', activate => false);
     SELECT eventloom.grant_tenant('acme', 'clerk'),
            eventloom.grant_tenant('globex', '"Globex Reader"');
-    SELECT eventloom.import_events('globex', 'app.history');"""
+    SELECT eventloom.import_events('globex', 'app.history');
+    SELECT eventloom.create_tenant('gone'), eventloom.suspend_tenant('gone'),
+           eventloom.decide_retention('gone', 'delete', 'left'),
+           eventloom.decide_retention('globex', 'retain', 'a lawsuit', '2999-01-01');
+    CALL eventloom.delete_tenant('gone');
+    INSERT INTO eventloom.migrations VALUES ('first');
+
+    SET ROLE operator;
+    SELECT eventloom.create_projection('inline', 1, 'app.count_inline', 'inline'),
+           eventloom.create_projection('async', 1, 'app.count_async'),
+           eventloom.create_projection('broken', 1, 'app.fail', types => '{Paid}'),
+           eventloom.create_projection('mailer', 1, mode => 'external');"""
 
 ACTIVITY = """
     SELECT eventloom.append('secret-1', 0, 'secret', '{"type": "Told", "tags": ["person:1"]}');
     SELECT eventloom.append('closed-1', 0, NULL, '{"type": "Opened"}');
-    SELECT eventloom.close_stream('closed-1', 1);"""
+    SELECT eventloom.close_stream('closed-1', 1);
+    SELECT eventloom.save_snapshot('order-1', 1, '{"paid": false}');
+    SELECT eventloom.save_checkpoint('mailer', 1, 0, 2);
+    INSERT INTO app.customers (id, code, secret) VALUES (1, 'C-1', 'hush');"""
+
+# It leaves the async projection one event behind, and the broken one paused.
+ADMINISTRATION = """
+    SET eventloom.projection_attempts = 1;
+    CALL eventloom.run_projections();
+    SELECT eventloom.erase_stream('acme', 'secret-1', 'asked to');
+    SELECT eventloom.shard_readiness(2);"""
 
 PLACE = """SELECT tenant_offset, event_id, was_idempotent_replay
            FROM eventloom.append('order-1', 0, 'place', %s)"""
@@ -48,6 +88,11 @@ READS = [
     "SELECT e::text FROM eventloom.events e ORDER BY tenant_offset",
     "SELECT * FROM eventloom.list_streams()",
     "SELECT eventloom.head_offset(), eventloom.stream_version('order-1')",
+    "SELECT e::text FROM eventloom.load_stream('order-1') e",
+    "SELECT eventloom.checkpoint('mailer', 1), eventloom.wait_for_events(0)",
+    "SELECT eventloom.wait_for_projection('async', 1, 1)",
+    "SELECT * FROM eventloom.projection_status ORDER BY name",
+    "SELECT * FROM app.totals ORDER BY projection",
 ]
 
 
@@ -61,15 +106,21 @@ def create_roles(server):
     server.postgres.execute(ROLES)
 
 
+def copy_roles(source, target):
+    """The extra role keeps the roles' numbers from happening to agree."""
+    roles = source.run("pg_dumpall", "--roles-only").stdout
+    target.postgres.psql("CREATE ROLE bystander;\n" + roles.replace("CREATE ROLE postgres;", ""))
+
+
 def create_tables(db):
     db.execute(TABLES)
 
 
 def fill(db):
-    db.execute(SETUP)
+    db.psql(SETUP)
     db.execute(PLACE, [EVENTS], "clerk")
     db.execute(ACTIVITY, user="clerk")
-    db.execute("SELECT eventloom.erase_stream('acme', 'secret-1', 'asked to')", user="operator")
+    db.psql(ADMINISTRATION, "operator")
 
 
 @dataclass
@@ -87,7 +138,12 @@ class Expected:
 
 def check_reads(db, expected):
     """The copy holds what the original held, no more, and guards it in the same way."""
-    assert Expected.of(db) == expected
+    found = Expected.of(db)
+    assert found.tables == expected.tables
+    assert found.reads == expected.reads
+    assert db.execute("SELECT * FROM eventloom.validate_tenancy()", user="operator") == []
+    for view in ("metrics", "tenant_stats"):
+        assert db.execute(f"TABLE eventloom.{view}", user="operator")
     assert db.value("SELECT eventloom.imported_offset(20)", user="Globex Reader") == 2
     with raises_sqlstate("LM003"):
         db.execute("SELECT eventloom.head_offset()")
@@ -112,14 +168,32 @@ def check_writes(db):
             append(db, stream)
     with raises_sqlstate("42501"):
         append(db, "order-1", "Globex Reader")
-    with raises_sqlstate("LM005"):
-        db.execute("""SELECT eventloom.append(eventloom.set_tenant('pending'), 's', 0, NULL,
-                                              '{"type": "Early"}')""")
+    for tenant in ("pending", "gone"):
+        with raises_sqlstate("LM005"):
+            db.execute("""SELECT eventloom.append(eventloom.set_tenant(%s), 's', 0, NULL,
+                                                  '{"type": "A"}')""", [tenant])
     assert db.value("SELECT eventloom.import_events('globex', 'app.history')") == 0
 
     db.execute("SELECT eventloom.create_tenant('late')", user="operator")
-    assert db.execute("SELECT actor, tenant FROM eventloom.audit ORDER BY id DESC LIMIT 1") == [
-        ("operator", "late")]
+    assert db.value("SELECT actor FROM eventloom.audit WHERE tenant = 'late'") == "operator"
+
+    db.execute("UPDATE app.customers SET code = 'C-2'", user="clerk")
+    [(offset, captured)] = db.execute(
+        "SELECT tenant_offset, data::text FROM eventloom.read_stream('customer-1', 2)",
+        user="clerk")
+    assert offset == head + 2 and "C-2" in captured and "hush" not in captured
+    check_projections(db, offset)
+
+
+def check_projections(db, head):
+    """Each event has been handled once, whether before the copy or after."""
+    if "eventloom" not in db.value("SHOW shared_preload_libraries"):
+        db.execute("CALL eventloom.run_projections()", user="operator")
+    assert db.value("SELECT eventloom.wait_for_projection('async', 1, %s, '60 s')", [head], "clerk")
+    assert db.execute("SELECT projection, events FROM app.totals ORDER BY 1", user="clerk") == [
+        ("async", head), ("inline", head)]
+    assert db.value("SELECT state FROM eventloom.projection_status WHERE name = 'broken'",
+                    user="clerk") == "paused"
 
 
 def create(server):

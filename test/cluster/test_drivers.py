@@ -190,6 +190,27 @@ def test_no_scope_is_left_behind_pgbouncer(example, app, pooler):
             next_client.execute("SELECT count(*) FROM eventloom.events")
 
 
+@pytest.mark.parametrize("route", ["direct", "pooler"])
+def test_a_consumer_resumes_at_its_checkpoint(example, route, app, request):
+    if route == "pooler":
+        request.getfixturevalue("pooler")
+    app.db.execute("SELECT eventloom.create_projection('mailer', 1, mode => 'external')")
+    saved = "SELECT tenant_offset FROM eventloom.checkpoints WHERE tenant = 'acme'"
+    for tenant, sku in [("acme", "rope"), ("globex", "nails"), ("acme", "anvil")]:
+        app.db.execute(APPEND, [tenant, sku])
+
+    with app.start(*example, "consume", "acme") as next_line:
+        assert [next_line(), next_line()] == ["1 rope", "2 anvil"]
+        app.waiting_for("Extension")
+        app.db.execute(APPEND, ["acme", "magnet"])
+        assert next_line() == "3 magnet"
+        wait_until(lambda: app.db.value(saved) == 3, "the checkpoint")
+
+    app.db.execute(APPEND, ["acme", "rocket"])
+    with app.start(*example, "consume", "acme") as next_line:
+        assert next_line() == "4 rocket"
+
+
 def test_a_session_scope_does_leak_through_pgbouncer(app, pooler):
     pooler.connect(app.db.name, app.role).execute("SET eventloom.tenant = 'acme'")
     other = pooler.connect(app.db.name, app.role)

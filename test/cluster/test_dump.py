@@ -26,16 +26,6 @@ def original():
         assert server.take_faults() == []
 
 
-def psql(server, database, script):
-    server.run("psql", "-Xq", "--set=ON_ERROR_STOP=1", database, input=script)
-
-
-def restore_roles(source, target):
-    roles = source.run("pg_dumpall", "--roles-only").stdout
-    # Role numbers must not happen to agree.
-    psql(target, "postgres", "CREATE ROLE bystander;" + roles.replace("CREATE ROLE postgres;", ""))
-
-
 def restore(db, target, form, directory):
     copy = target.create_database(extension=False)
     dump = directory / "dump"
@@ -44,11 +34,16 @@ def restore(db, target, form, directory):
     dumped = db.server.run("pg_dump", *options, "--no-sync", "--file", dump, db.name)
     assert dumped.stderr == ""
     if form in ("plain", "inserts"):
-        psql(target, copy.name, dump.read_text())
+        copy.psql(dump.read_text())
     else:
         target.run("pg_restore", "--jobs=4" if form == "parallel" else "--single-transaction",
                    "--exit-on-error", "--dbname", copy.name, dump)
     return copy
+
+
+def test_the_sample_has_rows_in_every_table(original):
+    """So that the tests below cannot pass by comparing empty tables."""
+    assert [table for table, rows in store_contents(original).items() if not rows] == []
 
 
 def test_every_table_and_sequence_is_dumped(original):
@@ -67,11 +62,30 @@ def test_the_install_script_inserts_nothing(db):
 @pytest.mark.parametrize("installation", [
     pytest.param(install, id="same"), pytest.param(newest, id="newest", marks=to_newest)])
 def test_restore_into_a_new_cluster(installation, form, original, make_server, tmp_path):
-    target = make_server(installation())
-    restore_roles(original.server, target)
+    """Workers must keep out of a restore, which may load the checkpoints after the events."""
+    preloaded = "eventloom" if form in ("plain", "parallel") else ""
+    target = make_server(installation(), shared_preload_libraries=preloaded)
+    sample_store.copy_roles(original.server, target)
     copy = restore(original, target, form, tmp_path)
     sample_store.check_reads(copy, sample_store.Expected.of(original))
     sample_store.check_writes(copy)
+
+
+def test_a_consumer_goes_on_after_a_restore(db, make_server, tmp_path):
+    """Field case 4."""
+    append = """SELECT tenant_offset, was_idempotent_replay
+                FROM eventloom.append('s', 'any', %s, '{"type": "A"}')"""
+    with db.connect() as conn:
+        for number in range(1, 101):
+            conn.execute(append, [number])
+        conn.execute("SELECT eventloom.create_projection('mailer', 1, mode => 'external')")
+        conn.execute("SELECT eventloom.save_checkpoint('mailer', 1, 0, 60)")
+
+    copy = restore(db, make_server(), "custom", tmp_path)
+    assert copy.execute(append, [101]) == [(101, False)]
+    assert copy.execute(append, [7]) == [(7, True)]
+    assert copy.execute("""SELECT tenant_offset FROM eventloom.read_log(
+        eventloom.checkpoint('mailer', 1))""") == [(offset,) for offset in range(61, 102)]
 
 
 def test_a_dump_needs_to_bypass_row_security(original):
@@ -102,8 +116,9 @@ def test_a_publication_of_the_schema_survives(db, tmp_path):
 
 def test_a_dropped_role_s_grant_is_not_dumped(db, tmp_path):
     kept, dropped = db.create_role(), db.create_role()
+    db.execute("SELECT eventloom.enable_multi_tenancy(), eventloom.create_tenant('acme')")
     for role in (kept, dropped):
-        db.execute("SELECT eventloom.grant_tenant('default', %s)", [role])
+        db.execute("SELECT eventloom.grant_tenant('acme', %s)", [role])
     db.execute(f"DROP ROLE {dropped}")
     copy = restore(db, db.server, "custom", tmp_path)
     assert copy.execute("SELECT role::text FROM eventloom.tenant_grants") == [(kept,)]
@@ -119,7 +134,8 @@ def hide_column_versions(db, installation):
 
 @needs("micromamba")
 def test_pg_upgrade(make_server):
-    old, new = make_server(), make_server(newest(), start=False)
+    old = make_server()
+    new = make_server(newest(), start=False, shared_preload_libraries="eventloom")
     db = sample_store.create(old)
     expected = sample_store.Expected.of(db)
     hide_column_versions(db, new.installation)
@@ -134,7 +150,7 @@ def test_pg_upgrade(make_server):
         programs / "pg_upgrade", "--no-sync", "--username=postgres",
         f"--old-bindir={old.installation.bindir}", f"--old-datadir={old.data}",
         f"--old-port={old.port}", f"--new-datadir={new.data}", f"--new-port={new.port}",
-        check=False, **as_owner)
+        "--new-options=-c shared_preload_libraries=eventloom", check=False, **as_owner)
     if upgrade.returncode != 0:
         logs = new.data.glob("pg_upgrade_output.d/*/log/pg_upgrade_dump_*.log")
         pytest.fail("\n".join([upgrade.stdout, *(log.read_text()[-3000:] for log in logs)]), False)

@@ -1,10 +1,12 @@
 """A streaming standby, its promotion, and logical replication of the extension's tables."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from psycopg import sql
 
 import sample_store
-from harness import Database, raises_sqlstate, wait_until
+from harness import Database, raises_sqlstate, wait_until, wait_until_blocked
 
 EVENT = """'{"type": "A"}'"""
 WRITES = [
@@ -16,6 +18,12 @@ WRITES = [
     "SELECT eventloom.erase_stream('acme', 'order-1', 'asked to')",
     "SELECT eventloom.import_events('globex', 'app.history')",
     "SELECT eventloom.create_tenant('late')",
+    "SELECT eventloom.suspend_tenant('acme')",
+    "SELECT eventloom.save_snapshot('order-1', 2, '{}')",
+    "SELECT eventloom.save_checkpoint('mailer', 1, 2, 3)",
+    "SELECT eventloom.claim_tenant('mailer', 1)",
+    "SELECT eventloom.create_projection('late', 1, mode => 'external')",
+    "CALL eventloom.run_projections()",
 ]
 
 
@@ -43,6 +51,29 @@ def test_standby_and_promotion(make_server):
     sample_store.check_writes(copy)
 
 
+def test_a_waiting_consumer_on_a_standby_sees_an_append(make_server):
+    """No commit happens there to wake it."""
+    primary = make_server()
+    db = primary.create_database()
+    consumer = primary.standby().connect(db.name)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(consumer.execute, "SELECT eventloom.wait_for_events(0, '60 s')")
+        wait_until_blocked(consumer, "Extension")
+        db.execute(WRITES[0])
+        assert waiting.result(timeout=50).fetchall() == [(1,)]
+
+
+def test_workers_take_over_after_promotion(make_server):
+    primary = make_server()
+    db = sample_store.create(primary)
+    head = db.value("SELECT eventloom.head_offset()", user="clerk")
+    standby = primary.standby(shared_preload_libraries="eventloom")
+    primary.wait_for_replay(standby)
+    primary.kill()
+    standby.promote()
+    sample_store.check_projections(Database(standby, db.name), head)
+
+
 def subscribe(source, target):
     """Set the target up as docs/operations.md does. Return a function that waits for it."""
     source.execute("CREATE PUBLICATION store FOR TABLES IN SCHEMA eventloom, app")
@@ -62,17 +93,16 @@ def subscribe(source, target):
 
 @pytest.fixture
 def publisher_and_subscriber(make_server):
-    """Two empty stores, with the roles and the application's tables."""
-    databases = []
-    for server in (make_server(wal_level="logical", wal_writer_delay="10ms"),
-                   make_server(wal_writer_delay="10ms", wal_receiver_status_interval="1s")):
-        db = server.create_database()
-        for _ in databases:
-            db.create_role()    # role numbers must not happen to agree
-        sample_store.create_roles(server)
-        sample_store.create_tables(db)
-        databases.append(db)
-    return databases
+    """A store with the application's tables, and its schema on a server that has workers."""
+    source = make_server(wal_level="logical", wal_writer_delay="10ms").create_database()
+    sample_store.create_roles(source.server)
+    sample_store.create_tables(source)
+    subscriber = make_server(wal_writer_delay="10ms", wal_receiver_status_interval="1s",
+                             shared_preload_libraries="eventloom")
+    sample_store.copy_roles(source.server, subscriber)
+    target = subscriber.create_database(extension=False)
+    target.psql(source.server.run("pg_dump", "--schema-only", source.name).stdout)
+    return source, target
 
 
 @pytest.mark.parametrize("filled", ["before", "after"])
@@ -88,7 +118,6 @@ def test_logical_replication_and_cut_over(filled, publisher_and_subscriber):
     sample_store.check_reads(target, sample_store.Expected.of(source))
 
     target.execute("DROP SUBSCRIPTION store")
-    target.execute("SELECT setval('eventloom.audit_id_seq', max(id)) FROM eventloom.audit")
     sample_store.check_writes(target)
 
 

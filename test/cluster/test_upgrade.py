@@ -134,6 +134,14 @@ CALLS = [
     "SELECT eventloom.close_stream('s', 'any')",
     "SELECT eventloom.erase_stream('default', 's', 'asked to')",
     "SELECT eventloom.import_events('default', 'history')",
+    "SELECT eventloom.save_snapshot('s', 1, '{}')",
+    "SELECT eventloom.save_checkpoint('mailer', 1, 0, 1)",
+    "SELECT eventloom.claim_tenant('mailer', 1)",
+    "SELECT eventloom.create_projection('late', 1, mode => 'external')",
+    "CALL eventloom.run_projections()",
+    "SELECT eventloom.enable_multi_tenancy()",
+    "SELECT eventloom.create_tenant('late')",
+    "SELECT eventloom.suspend_tenant('default')",
     "SELECT eventloom.read_stream('s')",
     "SELECT eventloom.read_log()",
     "SELECT eventloom.head_offset()",
@@ -149,6 +157,7 @@ def test_the_library_refuses_an_unknown_schema_version(reconnect, own_server, sc
                   SELECT 1::bigint AS position, 'h' AS stream, 'A' AS type, '{}'::jsonb AS data""")
     conn = db.connect()
     conn.execute(f"SELECT eventloom.append('s', 'any', 'first', {EVENT})")
+    conn.execute("SELECT eventloom.create_projection('mailer', 1, mode => 'external')")
     db.execute("ALTER EXTENSION eventloom UPDATE TO next")
     before = store_contents(db)
     for call in CALLS:
