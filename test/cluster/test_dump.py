@@ -46,11 +46,12 @@ def test_the_sample_has_rows_in_every_table(original):
     assert [table for table, rows in store_contents(original).items() if not rows] == []
 
 
-def test_every_table_and_sequence_is_dumped(original):
+def test_every_table_is_dumped_and_there_is_no_sequence(original):
+    """Logical replication would leave a sequence behind."""
     assert original.execute("""
         SELECT c.relname FROM pg_class c, pg_extension e
         WHERE e.extname = 'eventloom' AND c.relnamespace = e.extnamespace
-          AND c.relkind IN ('r', 'p', 'S') AND c.oid <> ALL (e.extconfig)""") == []
+          AND (c.relkind IN ('r', 'p') AND c.oid <> ALL (e.extconfig) OR c.relkind = 'S')""") == []
 
 
 def test_the_install_script_inserts_nothing(db):
