@@ -14,9 +14,7 @@ to_newest = [runs_once, needs("micromamba")]
 
 
 def newest():
-    if install().major >= NEWEST:
-        return install()
-    return install(pg_config=conda_pg_config(NEWEST))
+    return install(pg_config=conda_pg_config(NEWEST)) if install().major < NEWEST else install()
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +133,8 @@ def hide_column_versions(db, installation):
 
 @needs("micromamba")
 def test_pg_upgrade(make_server):
+    if install().major >= NEWEST:
+        pytest.skip("there is no newer PostgreSQL to upgrade to")
     old = make_server()
     new = make_server(newest(), start=False, shared_preload_libraries="eventloom")
     db = sample_store.create(old)
