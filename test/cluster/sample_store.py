@@ -132,16 +132,21 @@ class Expected:
 
     @staticmethod
     def of(db: Database):
-        tables = {schema: store_contents(db, schema) for schema in ("eventloom", "app")}
+        tables = {f"{schema}.{table}": rows for schema in ("eventloom", "app")
+                  for table, rows in store_contents(db, schema).items()}
         return Expected(tables, [db.execute(query, user="clerk") for query in READS])
 
 
 def check_reads(db, expected):
     """The copy holds what the original held, no more, and guards it in the same way."""
     found = Expected.of(db)
-    assert found.tables == expected.tables
-    assert found.reads == expected.reads
-    assert db.execute("SELECT * FROM eventloom.validate_tenancy()", user="operator") == []
+    assert found.tables.keys() == expected.tables.keys()
+    for table, rows in expected.tables.items():
+        assert found.tables[table] == rows, f"{table}: {set(found.tables[table]) ^ set(rows)}"
+    for query, rows, original in zip(READS, found.reads, expected.reads):
+        assert rows == original, f"{query} gives {rows}"
+    findings = db.execute("SELECT * FROM eventloom.validate_tenancy()", user="operator")
+    assert findings == [], findings
     for view in ("metrics", "tenant_stats"):
         assert db.execute(f"TABLE eventloom.{view}", user="operator")
     assert db.value("SELECT eventloom.imported_offset(20)", user="Globex Reader") == 2
