@@ -33,6 +33,18 @@ def soak(request):
     return request.config.option.soak
 
 
+@pytest.fixture
+def report(request, soak):
+    """Takes a line of figures, which `make soak` prints at its end."""
+    return lambda line: request.node.user_properties.append(("figures", line)) if soak else None
+
+
+def pytest_terminal_summary(terminalreporter):
+    for result in terminalreporter.getreports("passed"):
+        for _, line in result.user_properties:
+            terminalreporter.write_line(f"{result.head_line}: {line}")
+
+
 @pytest.fixture(scope="session")
 def server():
     """The server that tests share. To stop or reconfigure a server, use make_server."""
