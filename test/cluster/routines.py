@@ -1,0 +1,79 @@
+"""The routines that the catalog lists, and a store in which each has something to act on."""
+
+from dataclasses import dataclass
+
+from psycopg import sql
+
+SETUP = """
+CREATE TABLE orders (tenant text NOT NULL, id int, code text UNIQUE, PRIMARY KEY (tenant, id));
+CREATE TABLE parted (tenant uuid, id int, PRIMARY KEY (tenant, id)) PARTITION BY HASH (id);
+CREATE TABLE parted_1 PARTITION OF parted FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+CREATE TABLE "odd ""%s name" (tenant varchar(3) PRIMARY KEY, "%I" int);
+CREATE TABLE no_columns ();
+CREATE TABLE odd_types AS SELECT 1.5 AS position, 1 AS stream, now() AS type, point(1, 1) AS data;
+CREATE SEQUENCE counter;
+CREATE VIEW failing AS SELECT 1 / (random() * 0)::int AS position, 's' AS stream, 'A' AS type,
+                              '{}'::jsonb AS data;
+CREATE MATERIALIZED VIEW frozen AS SELECT * FROM failing WITH NO DATA;
+CREATE TABLE old_events (position bigint, stream text, type text, data text, metadata jsonb,
+                         tags text[], event_id text, recorded_at timestamptz);
+CREATE FUNCTION handle(eventloom.envelope) RETURNS void LANGUAGE sql AS '';
+
+SELECT eventloom.enable_multi_tenancy();
+SELECT eventloom.create_tenant(t) FROM unnest('{acme, globex, resting, gone}'::text[]) t;
+SELECT eventloom.append(eventloom.set_tenant('acme'), 's', 0, 'first',
+                        '[{"type": "A", "tags": ["t"]}, {"type": "B", "tags": ["t", "u"]}]');
+SELECT eventloom.save_snapshot('s', 1, '{}');
+SELECT eventloom.create_projection('outbox', 1, mode => 'external'),
+       eventloom.create_projection('copy', 1, 'public.handle');
+SELECT eventloom.save_checkpoint('outbox', 1, 0, 0);
+SELECT eventloom.suspend_tenant(t) FROM unnest('{resting, gone}'::text[]) t;
+SELECT eventloom.decide_retention('gone', 'delete', 'left');
+CREATE TABLE exported (record jsonb);
+"""
+
+# The public routines, and the internal ones that an application's role can call.
+ROUTINES = """
+SELECT proname, prokind = 'p', pronargdefaults,
+       coalesce(proargnames[:pronargs], array_fill(''::text, ARRAY[pronargs])),
+       ARRAY(SELECT format_type(t, NULL) FROM unnest(proargtypes) t)
+FROM pg_proc
+WHERE pronamespace = 'eventloom'::regnamespace AND NOT 'internal'::regtype = ANY (proargtypes)
+  AND (proname !~ '^_' OR has_function_privilege('eventloom_writer', oid, 'EXECUTE'))
+ORDER BY 1, 5
+"""
+
+# The other types have a schema already, or are keywords.
+BY_SEARCH_PATH = {"text", "text[]", "name", "jsonb", "regclass", "regrole", "uuid", "oid", "xid"}
+
+
+@dataclass
+class Routine:
+    name: str
+    is_procedure: bool
+    defaults: int
+    names: list[str]
+    types: list[str]
+
+    def call(self, arguments):
+        """A statement with a placeholder for each (name, type). It ignores search_path."""
+        return sql.SQL("{} eventloom.{}({})").format(
+            sql.SQL("CALL" if self.is_procedure else "SELECT"), sql.Identifier(self.name),
+            sql.SQL(", ").join(
+                sql.SQL("{0} => %s::{1}" if name else "%s::{1}").format(
+                    sql.Identifier(name),
+                    sql.SQL(f"pg_catalog.{sql_type}" if sql_type in BY_SEARCH_PATH else sql_type))
+                for name, sql_type in arguments))
+
+
+def all_routines(db):
+    return [Routine(*row) for row in db.execute(ROUTINES)]
+
+
+def furnish(db):
+    """Returns the role that owns the tables, and may call everything."""
+    owner = db.create_role("eventloom_writer", "eventloom_service", "eventloom_admin")
+    db.execute("GRANT CREATE ON SCHEMA public TO eventloom_reader")
+    db.execute(SETUP, user=owner)
+    db.execute("CALL eventloom.delete_tenant('gone')", user=owner)
+    return owner
