@@ -155,7 +155,8 @@ class Server:
         """Stop the server and its standbys and delete their data. The log stays readable."""
         for standby in self._standbys:
             standby.close()
-        self.stop("immediate")
+        # Only a process that exits in the ordinary way writes its coverage counts.
+        self.stop("fast" if "--coverage" in self.installation.variant.cflags else "immediate")
         with contextlib.suppress(FileNotFoundError, IndexError):
             # Left by kill(): the seventh line names a System V shared memory segment.
             segment = (self.data / "postmaster.pid").read_text().splitlines()[6].split()[1]

@@ -124,32 +124,35 @@ def run_pytest(tally: Tally, files: list[Path], soak: bool) -> None:
         tally.record("test/cluster", f"pytest ended with {status!r}")
 
 
+def run_suites(only: str, accept: bool = False, soak: bool = False) -> int:
+    regress, pgtap, isolation = (
+        [] if soak else matching(pattern, only)
+        for pattern in ("sql/*.sql", "test/pgtap/*.sql", "test/isolation/specs/*.spec"))
+    cluster = matching("test/cluster/**/test_*.py", only)
+
+    tally = Tally()
+    try:
+        if not (regress or pgtap or isolation or cluster):
+            raise HarnessError(f"no test file has {only!r} in its path")
+        print(f"Testing on {install().source.value('version')}")
+        run_expected_output(tally, "regress/pg_regress", ROOT, regress, accept)
+        for file in pgtap:
+            run_pgtap(tally, file)
+        run_expected_output(tally, "isolation/pg_isolation_regress", ROOT / "test/isolation",
+                            isolation, accept)
+        run_pytest(tally, cluster, soak)
+    except (HarnessError, subprocess.TimeoutExpired) as error:
+        tally.record("the test run", str(error))
+    return tally.finish()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the files whose path contains this")
     parser.add_argument("--accept", action="store_true", help="make new output the expected output")
     parser.add_argument("--soak", action="store_true", help="run only the long forms")
     options = parser.parse_args()
-
-    regress, pgtap, isolation = (
-        [] if options.soak else matching(pattern, options.only)
-        for pattern in ("sql/*.sql", "test/pgtap/*.sql", "test/isolation/specs/*.spec"))
-    cluster = matching("test/cluster/**/test_*.py", options.only)
-
-    tally = Tally()
-    try:
-        if not (regress or pgtap or isolation or cluster):
-            raise HarnessError(f"no test file has {options.only!r} in its path")
-        print(f"Testing on {install().source.value('version')}")
-        run_expected_output(tally, "regress/pg_regress", ROOT, regress, options.accept)
-        for file in pgtap:
-            run_pgtap(tally, file)
-        run_expected_output(tally, "isolation/pg_isolation_regress", ROOT / "test/isolation",
-                            isolation, options.accept)
-        run_pytest(tally, cluster, options.soak)
-    except (HarnessError, subprocess.TimeoutExpired) as error:
-        tally.record("the test run", str(error))
-    return tally.finish()
+    return run_suites(options.only, options.accept, options.soak)
 
 
 if __name__ == "__main__":

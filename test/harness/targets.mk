@@ -1,7 +1,7 @@
 # The goals that run on throwaway servers. They install the packages they need, so they work before
 # pg_config exists. docs/development.md describes them and their variables.
 
-HARNESS_GOALS = test soak demo demo-router psql bench lint format
+HARNESS_GOALS = test soak sanitize coverage demo demo-router psql bench lint format
 .PHONY: $(HARNESS_GOALS)
 
 harness_dir := $(dir $(lastword $(MAKEFILE_LIST)))
@@ -20,6 +20,10 @@ test:
 soak:
 	@$(harness_packages) test
 	@$(harness_run) harness.suites --soak $(harness_only)
+
+sanitize coverage:
+	@$(harness_packages) test
+	@$(harness_run) harness.instrumented $@ $(harness_only)
 
 demo:
 	@$(harness_packages) server
