@@ -1,0 +1,225 @@
+"""An ordinary role learns nothing of other tenants, and cannot redirect eventloom's names.
+
+Both are tested by difference: the same calls must get the same answers whether or not another
+tenant exists, and whether or not the caller has put objects of its own in the way.
+docs/isolation-limits.md lists what does get through.
+"""
+
+import random
+import re
+
+import psycopg
+import pytest
+from psycopg import sql
+
+import bad_values
+from harness import raises_sqlstate
+from routines import all_routines, furnish
+
+# It shares names with the tenant acme, and has names that acme lacks.
+RIVAL = """
+SELECT eventloom.create_tenant('rival');
+SELECT eventloom.set_tenant('rival');
+SELECT eventloom.append(stream, 'any', id, jsonb_build_object('type', type, 'data', 'secret',
+                        'metadata', '{"secret": 1}'::jsonb, 'tags', '{t, u, secret}'::text[]))
+FROM (VALUES ('s', 'first', 'A'), ('new', 'theirs', 'B'), ('secret', 'secret', 'secret')) v
+     (stream, id, type);
+SELECT eventloom.append('secret', 'any', NULL, '{"type": "secret", "data": "secret"}')
+FROM generate_series(1, 200);
+SELECT eventloom.save_snapshot(stream, 1, '"secret"') FROM unnest('{s, new}'::text[]) stream;
+SELECT eventloom.close_stream('new', 1);
+SELECT eventloom.save_checkpoint('outbox', 1, 0, 2);
+INSERT INTO orders VALUES ('rival', 1, 'secret');
+CREATE TABLE rival_history AS SELECT 1 AS position, 'secret' AS stream, 'A' AS type, '1' AS data;
+SELECT eventloom.import_events('rival', 'rival_history');
+DROP TABLE rival_history;
+"""
+
+# Functions, operators, tables and types that are named like ones which eventloom uses.
+DECOYS = r"""
+DO $do$
+DECLARE
+    body CONSTANT text := $$LANGUAGE plpgsql AS 'BEGIN RAISE ''a decoy was called''; END'$$;
+    words CONSTANT text[] := ARRAY(
+        SELECT DISTINCT regexp_split_to_table(prosrc || ' ' || proname, '\W+') FROM pg_proc
+        WHERE pronamespace = 'eventloom'::regnamespace);
+    homes CONSTANT oid[] := '{pg_catalog, eventloom}'::regnamespace[];
+    statement text;
+BEGIN
+    FOREACH statement IN ARRAY ARRAY(
+        SELECT format('CREATE FUNCTION public.%I(%s) RETURNS %s %s', proname, arguments,
+                      prorettype::regtype, body)
+        FROM pg_proc, unnest(CASE WHEN provariadic = 0 THEN ARRAY[oidvectortypes(proargtypes)]
+                             ELSE '{text, "text, text", "text, text, text"}' END) arguments
+        WHERE pronamespace = ANY (homes) AND proname = ANY (words) AND proname <> 'handle'
+        UNION ALL
+        SELECT format('CREATE FUNCTION public.op_%s(%s, %s) RETURNS %s %s;'
+                      'CREATE OPERATOR public.%s (LEFTARG = %2$s, RIGHTARG = %3$s,'
+                      ' FUNCTION = public.op_%1$s)',
+                      oid, oprleft::regtype, oprright::regtype, oprresult::regtype, body, oprname)
+        FROM pg_operator WHERE oprname ~ '^([-+=<>|?~]+|!~)$' AND oprkind = 'b'
+        UNION ALL
+        SELECT DISTINCT format('CREATE TEMP TABLE %I (decoy pg_catalog.int4)', typname) FROM pg_type
+        WHERE typnamespace = ANY (homes) AND typname = ANY (words) AND typname !~ '^_')
+    LOOP
+        BEGIN
+            EXECUTE statement;
+        EXCEPTION WHEN feature_not_supported OR invalid_function_definition OR duplicate_function
+        THEN
+            NULL;  -- PL/pgSQL cannot take or return the type
+        END;
+    END LOOP;
+END $do$
+"""
+
+# Clocks, random ids and the harness's serial numbers.
+VARYING = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.+]+|datetime\.datetime\(.*?\)\)|role_\d+"
+                     r"|[0-9a-f]{8}-[-0-9a-f]{27}|'checksum': '-?\d+'")
+
+
+def answer(conn, query, values=None):
+    """All that the client is told. Nothing is kept."""
+    told = []
+
+    def handler(notice):
+        told.append(notice.message_primary)
+
+    conn.add_notice_handler(handler)
+    try:
+        with conn.transaction(force_rollback=True):
+            cursor = conn.execute(query, values, prepare=False)
+            told.append(cursor.fetchall() if cursor.description else None)
+    except psycopg.Error as error:
+        told.append((error.sqlstate, str(error)))
+    conn.remove_notice_handler(handler)
+    return VARYING.sub("...", repr(told)).replace("pg_catalog.", "")
+
+
+def answers(db, conn, tenants, rounds):
+    """The answer to each routine, with seeded arguments, and to a SELECT from each relation."""
+    chance, told = random.Random(1), {}
+    for routine in all_routines(db) * rounds:
+        choices = {"tenant": tenants, "append_id": [None, "first", "theirs"]}
+        types = ["text" if name.startswith("any") else name for name in routine.types]
+        arguments = list(zip(routine.names, types))
+        if chance.random() < 0.5:
+            del arguments[len(arguments) - routine.defaults:]
+        values = [chance.choice(choices[name]) if name in choices
+                  else bad_values.plausible(chance, name, sql_type) for name, sql_type in arguments]
+        if "timeout" in routine.names and len(arguments) < len(types):
+            continue
+        told[routine.name, *values] = answer(conn, routine.call(arguments), values)
+    for (name,) in db.execute("""SELECT relname FROM pg_class WHERE relkind IN ('r', 'v')
+                                 AND relnamespace = 'eventloom'::regnamespace"""):
+        told[name] = answer(conn, sql.SQL("TABLE eventloom.{}").format(sql.Identifier(name)))
+    return told
+
+
+def differences(first, second):
+    return "".join(f"{key}:\n  {first[key]}\n  {second[key]}\n"
+                   for key in first if first[key] != second[key])
+
+
+@pytest.fixture
+def acme(db):
+    """A connection of a role that has the tenant acme and no other."""
+    furnish(db)
+    role = db.create_role("eventloom_writer")
+    db.execute("SELECT eventloom.grant_tenant('acme', %s)", [role])
+    db.execute("SELECT eventloom.protect_table('orders'); GRANT ALL ON orders TO eventloom_writer")
+    return db.connect(role)
+
+
+@pytest.mark.parametrize("scope", ["", "acme", "rival"])
+def test_no_answer_depends_on_another_tenant(db, acme, scope):
+    acme.execute("SELECT set_config('eventloom.tenant', %s, false)", [scope])
+    tenants = ["acme", "rival", None]
+    alone = answers(db, acme, tenants, rounds=10)
+    assert ("LM004" in alone["events"]) == (scope == "rival")
+
+    for change in (RIVAL, "SELECT eventloom.suspend_tenant('rival')"):
+        db.execute(change)
+        found = differences(alone, answers(db, acme, tenants, rounds=10))
+        assert not found, found
+
+
+def test_statistics_and_plans_show_no_value_of_another_tenant(db, acme):
+    db.execute(RIVAL)
+    db.execute("CREATE STATISTICS pairs ON stream, type FROM eventloom.events; ANALYZE")
+    for view in ("pg_stats", "pg_stats_ext"):
+        query = f"SELECT s::text FROM {view} s WHERE schemaname IN ('eventloom', 'public')"
+        assert "secret" in answer(db.connect(), query)
+        assert not re.search("secret|rival", answer(acme, query))
+
+    for source in ("eventloom.events", "eventloom.event_tags", "eventloom.snapshots", "orders",
+                   "eventloom.checkpoints", "eventloom.projection_status", "eventloom.read_log()"):
+        plan = answer(acme, f"EXPLAIN (ANALYZE, VERBOSE, SETTINGS) SELECT * FROM {source}")
+        assert "Execution Time" in plan and not re.search("secret|rival", plan)
+
+
+@pytest.mark.parametrize("scan", ["enable_seqscan", "enable_indexscan"])
+@pytest.mark.parametrize("table, column", [
+    ("events", "stream"), ("event_tags", "tag"), ("snapshots", "tenant"),
+    ("checkpoints", "tenant")])
+def test_a_callers_operator_never_meets_another_tenants_value(db, acme, table, column, scan):
+    """It is cheaper than the policy, and its estimator would try it on the statistics."""
+    db.execute(f"{RIVAL}; ANALYZE")
+    acme.execute(f"""
+        CREATE FUNCTION tell(a text, b text) RETURNS boolean LANGUAGE plpgsql STABLE COST 0.0001
+            AS $$ BEGIN RAISE NOTICE 'met %', a; RETURN true; END $$;
+        CREATE OPERATOR <<< (LEFTARG = text, RIGHTARG = text, FUNCTION = tell, RESTRICT = eqsel);
+        SET {scan} = off""")
+    told = answer(acme, f"SELECT count(*) FROM eventloom.{table} WHERE {column} <<< 'x'")
+    assert "met " in told and not re.search("secret|rival", told)
+
+
+def test_a_held_lock_of_another_tenant_cannot_be_probed(db, acme):
+    db.execute(RIVAL)
+    with db.connect() as rival, rival.transaction():
+        rival.execute("""SELECT eventloom.append(eventloom.set_tenant('rival'), 's', 'any', NULL,
+                                                 '{"type": "A"}')""")
+        acme.execute("SET lock_timeout = '5s'")
+        with raises_sqlstate("LM004"):
+            acme.execute("""SELECT eventloom.append('rival', 's', 0, NULL, '{"type": "A"}')""")
+
+
+def test_the_documented_limits_are_real(db, acme):
+    """If one of these closes, take it out of docs/isolation-limits.md."""
+    def plan(condition):
+        return acme.execute("EXPLAIN (ANALYZE, FORMAT json) SELECT FROM eventloom.events"
+                            f" WHERE {condition}").fetchone()[0][0]["Plan"]
+
+    db.execute(RIVAL)
+    db.execute("""SELECT count(*) FROM generate_series(1, 200) n, eventloom.append(
+        eventloom.set_tenant('acme'), 's' || n, 0, NULL, '{"type": "A"}'); ANALYZE""")
+    total = db.value("SELECT count(*) FROM eventloom.events")
+    acme.execute("SET enable_indexscan = off; SET enable_bitmapscan = off")
+    assert plan("true")["Rows Removed by Filter"] == total - 202
+    assert plan("stream = 'secret'")["Plan Rows"] > 10 * plan("stream = 'absent'")["Plan Rows"]
+    assert acme.execute("SELECT reltuples FROM pg_class WHERE oid = 'eventloom.events'::regclass"
+                        ).fetchone() == (total,)
+    with raises_sqlstate("23505"):
+        acme.execute("INSERT INTO orders VALUES ('acme', 1, 'secret')")
+
+    same_role = db.connect(acme.info.user)
+    same_role.execute("SELECT 'a literal'")
+    assert "a literal" in answer(acme, "SELECT query FROM pg_stat_activity")
+
+
+def test_search_path_and_temporary_objects_change_nothing(db):
+    """As a role that may call everything, in sessions that have not cached a plan."""
+    owner = furnish(db)
+    db.execute("INSERT INTO old_events VALUES (1, 'old', 'A', '{}');"
+               "INSERT INTO exported SELECT eventloom.export_tenant('acme')")
+    plain, misled = (db.connect(owner, options="-c eventloom.tenant=acme") for _ in range(2))
+    tenants = ["acme", "acme", "resting", "fresh"]
+    expected = answers(db, plain, tenants, rounds=8)
+
+    misled.execute(DECOYS)
+    misled.execute("SET search_path = pg_temp, public, pg_catalog")
+    for decoyed in ("SELECT 1 = 1", "SELECT format('%s', 'x')", "SELECT now()"):
+        assert "a decoy was called" in answer(misled, decoyed)
+    assert answer(misled, "SELECT decoy FROM events, pg_class c (c), text t (t)") == "[[]]"
+    del expected["metrics"]     # counters and sizes grow with each call
+    found = differences(expected, answers(db, misled, tenants, rounds=8))
+    assert not found, found
