@@ -19,7 +19,7 @@ deb:
 # A released script never changes: a later change to the schema needs a new version.
 freeze: $(DATA_built)
 	@$(MKDIR_P) $(root)/extension/versions
-	@for script in $(DATA_built); do \
+	@for script in $(filter %.sql,$(DATA_built)); do \
 		frozen=$(root)/extension/versions/$${script##*/}; \
 		if [ -e $$frozen ] && ! cmp -s $$script $$frozen; then \
 			echo "$$frozen exists and differs; raise the version in eventloom.control" >&2; \

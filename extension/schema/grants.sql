@@ -1,5 +1,7 @@
 -- Every privilege that the extension gives.
 
+SELECT eventloom._revoke_all('eventloom');
+
 -- Policies, defaults, casts and triggers run as the querying role, whichever that is.
 GRANT USAGE ON SCHEMA eventloom TO PUBLIC;
 GRANT EXECUTE ON FUNCTION

@@ -1,7 +1,8 @@
 -- Takes back what PUBLIC gets by default, and whatever the installer's default
 -- privileges handed out, so that the grants that follow are the only ones.
 
-DO $$
+CREATE FUNCTION eventloom._revoke_all(schema text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     grantee text;
 BEGIN
@@ -14,13 +15,13 @@ BEGIN
         UNION
         SELECT a.grantee::regrole::text
         FROM pg_namespace n, aclexplode(n.nspacl) a
-        WHERE n.nspname = 'eventloom' AND a.grantee NOT IN (0, n.nspowner)
+        WHERE n.nspname = schema AND a.grantee NOT IN (0, n.nspowner)
           AND a.grantee <> to_regrole(quote_ident(current_user))
     LOOP
-        EXECUTE format('REVOKE ALL ON SCHEMA eventloom FROM %s', grantee);
-        EXECUTE format('REVOKE ALL ON ALL TABLES IN SCHEMA eventloom FROM %s', grantee);
-        EXECUTE format('REVOKE ALL ON ALL SEQUENCES IN SCHEMA eventloom FROM %s', grantee);
-        EXECUTE format('REVOKE ALL ON ALL ROUTINES IN SCHEMA eventloom FROM %s', grantee);
+        EXECUTE format('REVOKE ALL ON SCHEMA %I FROM %s', schema, grantee);
+        EXECUTE format('REVOKE ALL ON ALL TABLES IN SCHEMA %I FROM %s', schema, grantee);
+        EXECUTE format('REVOKE ALL ON ALL SEQUENCES IN SCHEMA %I FROM %s', schema, grantee);
+        EXECUTE format('REVOKE ALL ON ALL ROUTINES IN SCHEMA %I FROM %s', schema, grantee);
     END LOOP;
 END
 $$;

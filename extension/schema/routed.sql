@@ -23,23 +23,33 @@ BEGIN
 END
 $$;
 
+-- Gives the role that routed calls arrive as what they need: the router has checked its callers.
+CREATE FUNCTION eventloom._enrol_router(role name) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+BEGIN
+    IF NOT (pg_has_role(role, 'eventloom_writer', 'USAGE') AND pg_has_role(role, 'eventloom_service', 'USAGE')) THEN
+        EXECUTE format('GRANT eventloom_writer, eventloom_service TO %I', role);
+    END IF;
+END
+$$;
+
 CREATE FUNCTION eventloom._has_protected_rows(tenant text) RETURNS SETOF regclass
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT r.relation FROM eventloom._protected_rows r
     WHERE eventloom._execute_as_owner(r.relation, tenant, format('SELECT FROM %s WHERE %s LIMIT 1', r.relation, r.condition)) > 0
 $$;
 
--- Removes a batch of a fenced copy. Returns how many rows; 0 when it is empty.
-CREATE FUNCTION eventloom._discard_batch(tenant text, protected_rows boolean) RETURNS bigint
+-- Removes a batch of a fenced copy. Returns false when it is empty.
+CREATE FUNCTION eventloom._discard_batch(tenant text, protected_rows boolean) RETURNS boolean
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    deleted bigint := 0;
 BEGIN
-    PERFORM eventloom._lock_tenant(tenant, '{moved, deleted}');
+    PERFORM eventloom._lock_tenant(tenant, '{moved}');
     IF protected_rows THEN
-        deleted := (eventloom._delete_protected_rows(tenant)).deleted;
+        IF (eventloom._delete_protected_rows(tenant)).deleted > 0 THEN
+            RETURN true;
+        END IF;
     END IF;
-    RETURN CASE WHEN deleted > 0 THEN deleted ELSE (eventloom._delete_own_rows(tenant)).deleted END;
+    RETURN (eventloom._delete_own_rows(tenant)).deleted > 0;
 END
 $$;
 

@@ -28,7 +28,8 @@ JOIN pg_extension e ON e.oid = d.refobjid AND e.extname = %s
 LEFT JOIN pg_trigger t ON t.tgfoid = p.oid
 CROSS JOIN LATERAL plpgsql_check_function_tb(p.oid::regprocedure, coalesce(t.tgrelid, 0),
     fatal_errors => false, oldtable => t.tgoldtable, newtable => t.tgnewtable) c
-WHERE p.prorettype <> 'trigger'::regtype OR t.oid IS NOT NULL
+WHERE (p.prorettype <> 'trigger'::regtype OR t.oid IS NOT NULL)
+  AND c.message <> 'name of parameter "table" is reserved keyword'    -- as the API names it
 """
 
 

@@ -4,9 +4,7 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_type.h"
 #include "utils/builtins.h"
-#include "utils/lsyscache.h"
 
 #include "api/call.h"
 #include "name.h"
@@ -20,38 +18,6 @@ PG_FUNCTION_INFO_V1(eventloom_append_erased);
 
 /* An eventloom.append_result: the envelope, then was_idempotent_replay. */
 #define RESULT_COLUMNS (ENVELOPE_COLUMNS + 1)
-
-/* Each type gives the text that a cast would, so 7 and '7' are one id. */
-static text *
-append_id_argument(FunctionCallInfo fcinfo, int position)
-{
-	Datum value = PG_GETARG_DATUM(position);
-	Oid type = get_fn_expr_argtype(fcinfo->flinfo, position);
-	Oid output;
-	bool varlena;
-
-	if (PG_ARGISNULL(position))
-		return NULL;
-	if (type != TEXTOID && OidIsValid(type))
-		type = getBaseType(type);
-
-	switch (type)
-	{
-		case TEXTOID:
-		case VARCHAROID:
-			return call_name(fcinfo, position, "append_id", MAX_LABEL_BYTES);
-		case UUIDOID:
-		case INT2OID:
-		case INT4OID:
-		case INT8OID:
-			getTypeOutputInfo(type, &output, &varlena);
-			return cstring_to_text(OidOutputFunctionCall(output, value));
-		default:
-			input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE("append_id"),
-						 psprintf("must be text, varchar, uuid or an integer, not %s",
-								  format_type_be(type)));
-	}
-}
 
 static ExpectedVersion
 expected_argument(FunctionCallInfo fcinfo, int position)
@@ -93,7 +59,7 @@ eventloom_append(PG_FUNCTION_ARGS)
 	command.tenant = call_tenant(fcinfo, first - 1, ACCESS_WRITE);
 	stream = call_name(fcinfo, first, "stream", MAX_STREAM_BYTES);
 	expected = expected_argument(fcinfo, first + 1);
-	command.append_id = append_id_argument(fcinfo, first + 2);
+	command.append_id = call_append_id(fcinfo, first + 2);
 	command_parse_events(&command, stream, expected, call_document(fcinfo, first + 3, "events"),
 						 ARGUMENT_PLACE("events"));
 	return execute(&rows, &command);
@@ -108,7 +74,7 @@ eventloom_append_many(PG_FUNCTION_ARGS)
 
 	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
 	command.tenant = call_tenant(fcinfo, 2, ACCESS_WRITE);
-	command.append_id = append_id_argument(fcinfo, 0);
+	command.append_id = call_append_id(fcinfo, 0);
 	command_parse_appends(&command, call_document(fcinfo, 1, "appends"), ARGUMENT_PLACE("appends"));
 	return execute(&rows, &command);
 }
@@ -127,7 +93,7 @@ eventloom_append_if(PG_FUNCTION_ARGS)
 	stream = call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES);
 	query_parse_condition(&condition, call_document(fcinfo, 1, "condition"),
 						  ARGUMENT_PLACE("condition"));
-	command.append_id = append_id_argument(fcinfo, 2);
+	command.append_id = call_append_id(fcinfo, 2);
 	command_parse_events(&command, stream, EXPECT_ANY, call_document(fcinfo, 3, "events"),
 						 ARGUMENT_PLACE("events"));
 	return execute(&rows, &command);

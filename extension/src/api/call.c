@@ -7,9 +7,11 @@
 #include <math.h>
 
 #include "access/detoast.h"
+#include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "funcapi.h"
 #include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 #include "utils/tuplestore.h"
@@ -40,6 +42,37 @@ call_name(FunctionCallInfo fcinfo, int position, const char *name, int limit)
 
 	input_check_name(value_size(value), limit, ARGUMENT_PLACE(name));
 	return DatumGetTextPP(value);
+}
+
+text *
+call_append_id(FunctionCallInfo fcinfo, int position)
+{
+	Datum value = PG_GETARG_DATUM(position);
+	Oid type = get_fn_expr_argtype(fcinfo->flinfo, position);
+	Oid output;
+	bool varlena;
+
+	if (PG_ARGISNULL(position))
+		return NULL;
+	if (type != TEXTOID && OidIsValid(type))
+		type = getBaseType(type);
+
+	switch (type)
+	{
+		case TEXTOID:
+		case VARCHAROID:
+			return call_name(fcinfo, position, "append_id", MAX_LABEL_BYTES);
+		case UUIDOID:
+		case INT2OID:
+		case INT4OID:
+		case INT8OID:
+			getTypeOutputInfo(type, &output, &varlena);
+			return cstring_to_text(OidOutputFunctionCall(output, value));
+		default:
+			input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE("append_id"),
+						 psprintf("must be text, varchar, uuid or an integer, not %s",
+								  format_type_be(type)));
+	}
 }
 
 text *
@@ -124,7 +157,7 @@ call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count)
 {
 	rows->result = (ReturnSetInfo *) fcinfo->resultinfo;
 	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
-	if (rows->result->setDesc->natts != column_count)
+	if (column_count != ANY_COLUMNS && rows->result->setDesc->natts != column_count)
 		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 						errmsg("the function's result type is not the one this library knows")));
 

@@ -19,6 +19,9 @@ extern Datum call_required(FunctionCallInfo fcinfo, int position, const char *na
 
 extern text *call_name(FunctionCallInfo fcinfo, int position, const char *name, int limit);
 
+/* NULL, or the text that a cast would give, so 7 and '7' are one id. */
+extern text *call_append_id(FunctionCallInfo fcinfo, int position);
+
 /* A prefix of stream names, or a bound on them; empty if NULL. */
 extern text *call_stream_fragment(FunctionCallInfo fcinfo, int position, const char *name);
 
@@ -53,6 +56,9 @@ typedef struct Rows
 	MemoryContext caller;
 	MemoryContext work;
 } Rows;
+
+/* For rows that a query of the same result type supplies. */
+#define ANY_COLUMNS (-1)
 
 extern void call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count);
 extern void call_add_row(void *rows, Datum *values, bool *nulls); /* a RowCallback too */

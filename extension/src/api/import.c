@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
 #include "api/call.h"
@@ -14,6 +16,13 @@
 
 PG_FUNCTION_INFO_V1(eventloom_import_events);
 PG_FUNCTION_INFO_V1(eventloom_imported_offset);
+
+static text *
+qualified_name(Oid relation)
+{
+	return cstring_to_text(quote_qualified_identifier(
+		get_namespace_name(get_rel_namespace(relation)), get_rel_name(relation)));
+}
 
 /* import_events(tenant, source) */
 Datum
@@ -27,9 +36,8 @@ eventloom_import_events(PG_FUNCTION_ARGS)
 
 	scope_require_access(ACCESS_ADMINISTER);
 	count = import_history(tenant, source);
-	privileged_value(&audit,
-					 ARGUMENTS(TEXT_ARGUMENT(tenant), {REGCLASSOID, ObjectIdGetDatum(source)},
-							   INT8_ARGUMENT(count)));
+	privileged_value(&audit, ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(qualified_name(source)),
+									   INT8_ARGUMENT(count)));
 	PG_RETURN_INT64(count);
 }
 

@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "port/atomics.h"
 #include "storage/condition_variable.h"
+#include "storage/latch.h"
 #include "storage/spin.h"
 #include "utils/builtins.h"
 #include "utils/resowner.h"
@@ -190,6 +191,15 @@ wakeup_sleep(WakeupTicket ticket, long milliseconds)
 	if (pg_atomic_read_u32(&ticket.channel->commits) == ticket.seen)
 		ConditionVariableTimedSleep(&ticket.channel->sleepers, milliseconds, PG_WAIT_EXTENSION);
 	ConditionVariableCancelSleep();
+}
+
+void
+wakeup_nap(long milliseconds)
+{
+	(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, milliseconds,
+					 PG_WAIT_EXTENSION);
+	ResetLatch(MyLatch);
+	CHECK_FOR_INTERRUPTS();
 }
 
 uint64

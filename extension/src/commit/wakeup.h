@@ -31,6 +31,9 @@ typedef struct WakeupTicket
 extern WakeupTicket wakeup_ticket(WakeupTopic topic, const text *tenant);
 extern void wakeup_sleep(WakeupTicket ticket, long milliseconds);
 
+/* A sleep that only a signal ends early. */
+extern void wakeup_nap(long milliseconds);
+
 /* A position from which to read, now. */
 extern uint64 wakeup_ring_end(void);
 

@@ -9,16 +9,15 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
-#include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
 #include "commit/barrier.h"
 #include "commit/wakeup.h"
 #include "name.h"
+#include "rules/attempt.h"
 #include "rules/batch.h"
 #include "rules/handler.h"
 #include "storage/event_reader.h"
@@ -44,47 +43,25 @@ batch_init(void)
 							1, 3600 * 1000, PGC_USERSET, GUC_UNIT_MS, NULL, NULL, NULL);
 }
 
-/* Returns the handler's error, having undone all of the run; or NULL. */
-static ErrorData *
-attempt(HandlerRun *run, Snapshot snapshot)
+static void
+run_handler(void *run)
 {
-	MemoryContext memory = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	ErrorData *volatile error = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		handler_run(run, snapshot);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(memory);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(memory);
-	CurrentResourceOwner = owner;
-
-	/* A caller wants to stop. A worker has none, and is cancelled to unstick a handler. */
-	if (error != NULL && error->sqlerrcode == ERRCODE_QUERY_CANCELED && !IsBackgroundWorker)
-		ReThrowError(error);
-	return error;
+	handler_run(run, GetActiveSnapshot());
 }
 
 /* Handles what it can. Returns the error of the event after run->reached, or NULL. */
 static ErrorData *
-handle_until_failure(HandlerRun *run, Snapshot snapshot)
+handle_until_failure(HandlerRun *run)
 {
 	int64 start = run->reached;
 	ErrorData *failure = NULL;
 	ErrorData *error;
 
-	while (run->reached < run->up_to && (error = attempt(run, snapshot)) != NULL)
+	while (run->reached < run->up_to && (error = attempt_run(run_handler, run)) != NULL)
 	{
+		/* A caller wants to stop. A worker has none, and is cancelled to unstick a handler. */
+		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED && !IsBackgroundWorker)
+			ReThrowError(error);
 		failure = error;
 		run->up_to = Min(run->reached, run->up_to - 1);
 		run->reached = start;
@@ -94,9 +71,9 @@ handle_until_failure(HandlerRun *run, Snapshot snapshot)
 }
 
 static pg_uuid_t *
-event_id_at(const text *tenant, int64 offset, Snapshot snapshot)
+event_id_at(const text *tenant, int64 offset)
 {
-	EventReader *reader = event_reader_open(tenant, snapshot);
+	EventReader *reader = event_reader_open(tenant, GetActiveSnapshot());
 	const Event *event = event_reader_at(reader, offset);
 	pg_uuid_t *id = palloc0(sizeof(pg_uuid_t));
 
@@ -107,11 +84,11 @@ event_id_at(const text *tenant, int64 offset, Snapshot snapshot)
 }
 
 static void
-record_outcome(const HandlerRun *run, const ErrorData *failure, Snapshot snapshot)
+record_outcome(const HandlerRun *run, const ErrorData *failure)
 {
 	static Statement end = {"SELECT eventloom._end_batch($1, $2, $3, $4, $5, $6, $7, $8)"};
 	const Projection *projection = run->projection;
-	pg_uuid_t *id = failure != NULL ? event_id_at(run->tenant, run->reached + 1, snapshot) : NULL;
+	pg_uuid_t *id = failure != NULL ? event_id_at(run->tenant, run->reached + 1) : NULL;
 	text *sqlstate =
 		failure != NULL ? cstring_to_text(unpack_sql_state(failure->sqlerrcode)) : NULL;
 	int attempts = DatumGetInt32(
@@ -145,7 +122,6 @@ batch_run(const text *tenant, const text *name, int32 version, int64 target)
 	HandlerRun run = {.tenant = tenant};
 	NullableDatum checkpoint;
 	TransactionId writer;
-	Snapshot snapshot;
 	int64 head;
 
 	if (state != TENANT_ACTIVE && state != TENANT_SUSPENDED)
@@ -158,14 +134,14 @@ batch_run(const text *tenant, const text *name, int32 version, int64 target)
 	if (checkpoint.isnull)
 		return BATCH_BUSY;
 
-	snapshot = RegisterSnapshot(GetTransactionSnapshot());
-	head = event_reader_head_offset(tenant, snapshot, &writer);
+	PushCopiedSnapshot(GetTransactionSnapshot());
+	head = event_reader_head_offset(tenant, GetActiveSnapshot(), &writer);
 	barrier_wait(writer);
 
 	run.reached = DatumGetInt64(checkpoint.value);
 	run.up_to = head;
 	run.deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), BATCH_MILLISECONDS);
-	record_outcome(&run, handle_until_failure(&run, snapshot), snapshot);
-	UnregisterSnapshot(snapshot);
+	record_outcome(&run, handle_until_failure(&run));
+	PopActiveSnapshot();
 	return run.reached >= Min(head, target) ? BATCH_DONE : BATCH_PARTIAL;
 }

@@ -13,13 +13,11 @@
 #include "executor/spi.h"
 #include "lib/ilist.h"
 #include "miscadmin.h"
-#include "storage/latch.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
 
 #include "commit/wakeup.h"
 #include "name.h"
@@ -101,15 +99,6 @@ runner_commit(void)
 		CommitTransactionCommand();
 	else
 		SPI_commit();
-}
-
-void
-runner_nap(long milliseconds)
-{
-	(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, milliseconds,
-					 PG_WAIT_EXTENSION);
-	ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
 }
 
 static Turn *
@@ -227,7 +216,7 @@ runner_round(Runner *runner)
 		hash_search(runner->turns, turn->tenant, HASH_REMOVE, NULL);
 	}
 	if (!progress && !runner_is_idle(runner))
-		runner_nap(STALL_MILLISECONDS);
+		wakeup_nap(STALL_MILLISECONDS);
 }
 
 bool

@@ -25,6 +25,4 @@ extern void runner_catch_up(Runner *runner);
 extern void runner_begin_transaction(void);
 extern void runner_commit(void);
 
-extern void runner_nap(long milliseconds);
-
 #endif

@@ -81,8 +81,8 @@ privileged_rows(Statement *statement, const Argument *arguments, RowCallback cal
 	SetUserIdAndSecContext(caller, context);
 }
 
-static void
-keep_first_column(void *result, Datum *values, bool *nulls)
+void
+privileged_keep_value(void *result, Datum *values, bool *nulls)
 {
 	*(NullableDatum *) result = (NullableDatum){values[0], nulls[0]};
 }
@@ -92,6 +92,6 @@ privileged_value(Statement *statement, const Argument *arguments)
 {
 	NullableDatum result = {.isnull = true};
 
-	privileged_rows(statement, arguments, keep_first_column, &result);
+	privileged_rows(statement, arguments, privileged_keep_value, &result);
 	return result;
 }

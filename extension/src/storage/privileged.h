@@ -47,4 +47,7 @@ extern void privileged_rows(Statement *statement, const Argument *arguments, Row
 /* The first column of the only row, which must be of a type that is passed by value. */
 extern NullableDatum privileged_value(Statement *statement, const Argument *arguments);
 
+/* The RowCallback that does so; its state is a NullableDatum. */
+extern void privileged_keep_value(void *result, Datum *values, bool *nulls);
+
 #endif

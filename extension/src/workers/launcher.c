@@ -23,6 +23,7 @@
 #include "utils/timestamp.h"
 
 #include "commit/counters.h"
+#include "commit/wakeup.h"
 #include "rules/runner.h"
 #include "workers/launcher.h"
 #include "workers/worker.h"
@@ -210,6 +211,6 @@ eventloom_launcher_main(Datum arg)
 		}
 		list_databases();
 		assign_workers();
-		runner_nap(LOOP_MILLISECONDS);
+		wakeup_nap(LOOP_MILLISECONDS);
 	}
 }

@@ -123,7 +123,7 @@ serve(Runner *runner)
 
 		if (runner_is_idle(runner))
 		{
-			runner_nap(REST_MILLISECONDS);
+			wakeup_nap(REST_MILLISECONDS);
 			wakeup_sleep(ticket, CHECK_MILLISECONDS);
 		}
 		if (TimestampDifferenceExceeds(checked, GetCurrentTimestamp(), CHECK_MILLISECONDS))

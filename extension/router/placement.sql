@@ -1,0 +1,169 @@
+-- New shards and tenants. A placement is committed before anything is made for it, so that a
+-- rerun finds it. Procedures that commit can be neither SECURITY DEFINER nor pin search_path.
+
+CREATE FUNCTION eventloom_router._place(tenant text, database text, state text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    INSERT INTO eventloom.tenants VALUES (tenant, 'moved') ON CONFLICT DO NOTHING;
+    PERFORM eventloom._require_state(tenant, '{provisioning, active, suspended, moved}');
+    INSERT INTO eventloom_router.placements SELECT tenant, database, state
+    WHERE EXISTS (SELECT FROM eventloom.tenants t WHERE t.tenant = tenant AND t.state = 'moved')
+    ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RAISE unique_violation USING MESSAGE = format('tenant "%s" exists already in another database', tenant);
+    END IF;
+    PERFORM eventloom._audit('place_tenant', tenant, jsonb_build_object('database', database));
+END
+$$;
+
+CREATE FUNCTION eventloom_router.add_shard(shard text, server text, dbname text DEFAULT NULL) RETURNS bigint
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    dbname := eventloom._check_name(coalesce(dbname, eventloom._check_name(shard, 'shard', 63)), 'dbname', 63);
+    PERFORM eventloom._check_name(shard, 'shard', 63), eventloom_router._lock_server(server);
+    INSERT INTO eventloom_router.databases VALUES (shard, server, dbname) ON CONFLICT DO NOTHING;
+    IF NOT EXISTS (SELECT FROM eventloom_router.databases d
+                   WHERE (d.database, d.server, d.dbname) = (shard, server, dbname) AND d.dedicated_to IS NULL) THEN
+        RAISE unique_violation USING MESSAGE = format('the name "%s", or that database, is in use already', shard);
+    END IF;
+    PERFORM eventloom_router._prepare_database(shard);
+    PERFORM eventloom._audit('add_shard', NULL, jsonb_build_object('shard', shard, 'server', server, 'dbname', dbname));
+
+    RETURN (SELECT count(eventloom_router._place(t.name, shard, 'placed'))
+            FROM eventloom_router._query(shard,
+                'SELECT tenant FROM eventloom.tenants WHERE state IN (''provisioning'', ''active'', ''suspended'')') t (name)
+            WHERE NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE (p.tenant, p.database) = (t.name, shard)));
+END
+$$;
+COMMENT ON FUNCTION eventloom_router.add_shard IS
+    'Creates or adopts a database with shared tables. Returns how many tenants it found there and placed.';
+
+CREATE VIEW eventloom_router.shards WITH (security_invoker) AS
+SELECT d.database AS shard, d.server, d.dbname,
+       (SELECT count(*) FROM eventloom_router.placements p WHERE p.database = d.database) AS tenants
+FROM eventloom_router.databases d WHERE d.dedicated_to IS NULL;
+COMMENT ON VIEW eventloom_router.shards IS 'The databases with shared tables, and how many tenants each has.';
+
+CREATE FUNCTION eventloom_router._require_shard(shard text) RETURNS text
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._check_name(shard, 'shard', 63);
+    IF NOT EXISTS (SELECT FROM eventloom_router.shards s WHERE s.shard = _require_shard.shard) THEN
+        RAISE undefined_object USING
+            MESSAGE = format('there is no shard "%s"', shard), HINT = 'Call eventloom_router.add_shard().';
+    END IF;
+    RETURN shard;
+END
+$$;
+
+CREATE FUNCTION eventloom_router.shard_readiness(shard text, shards integer) RETURNS eventloom.shard_report
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_populate_record(NULL::eventloom.shard_report, report::jsonb)
+    FROM eventloom_router._query(eventloom_router._require_shard(shard),
+                                 format('SELECT pg_catalog.to_jsonb(eventloom.shard_readiness(%L))', shards)) report
+$$;
+COMMENT ON FUNCTION eventloom_router.shard_readiness IS 'Runs eventloom.shard_readiness on a shard.';
+
+-- Returns the verdict of a report on the shard that is from the last 24 hours and for enough shards.
+CREATE FUNCTION eventloom_router._require_report(shard text, shards bigint) RETURNS jsonb
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    report jsonb := (SELECT q::jsonb FROM eventloom_router._query(shard, format(
+        'SELECT pg_catalog.to_jsonb(r) FROM eventloom.shard_report r
+         WHERE shards >= %L AND reported_at > pg_catalog.now() - interval ''24 hours''', shards)) q);
+BEGIN
+    IF report IS NULL THEN
+        RAISE SQLSTATE 'LM009' USING
+            MESSAGE = format('spreading tenants over %s shards needs a current readiness report on shard "%s"', shards, shard),
+            HINT = format('Run and read eventloom_router.shard_readiness(%L, %s). It is good for 24 hours.', shard, shards);
+    END IF;
+    RETURN report;
+END
+$$;
+
+-- The gate for a tenant that goes to a shard, perhaps from another: it applies if that puts one more in use.
+CREATE FUNCTION eventloom_router._check_spread(tenant text, shard text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    source text := (SELECT p.database FROM eventloom_router.placements p WHERE p.tenant = tenant);
+    in_use text[];
+BEGIN
+    IF NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE p.database = shard) THEN
+        in_use := ARRAY(SELECT s.shard FROM eventloom_router.shards s
+                        WHERE s.tenants > (s.shard IS NOT DISTINCT FROM source)::int
+                        ORDER BY s.shard IS DISTINCT FROM source, s.tenants DESC, s.shard);
+        IF in_use <> '{}' THEN
+            PERFORM eventloom_router._require_report(in_use[1], cardinality(in_use) + 1);
+        END IF;
+    END IF;
+END
+$$;
+
+-- On a shard, which is chosen if NULL; or, given a server, in a database of its own.
+CREATE FUNCTION eventloom_router._reserve_tenant(tenant text, dedicated boolean, place text) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    placed eventloom_router.databases;
+BEGIN
+    PERFORM eventloom._check_name(tenant, 'tenant', 128);
+    SELECT d.* INTO placed FROM eventloom_router.placements p JOIN eventloom_router.databases d USING (database)
+    WHERE p.tenant = tenant;
+    IF FOUND THEN
+        IF (placed.dedicated_to IS NOT NULL) <> dedicated
+           OR place <> (CASE WHEN dedicated THEN placed.server ELSE placed.database END) THEN
+            RAISE unique_violation USING
+                MESSAGE = format('tenant "%s" exists already, in database "%s"', tenant, placed.database),
+                HINT = 'eventloom_router.move_tenant() changes its place.';
+        END IF;
+    ELSIF dedicated THEN
+        PERFORM eventloom_router._place(tenant, eventloom_router._reserve_database(tenant, place), 'provisioning');
+    ELSE
+        place := eventloom_router._require_shard(coalesce(place,
+            (SELECT s.shard FROM eventloom_router.shards s ORDER BY s.tenants = 0, s.tenants, s.shard LIMIT 1), '?'));
+        PERFORM eventloom_router._check_spread(tenant, place), eventloom_router._place(tenant, place, 'provisioning');
+    END IF;
+END
+$$;
+
+CREATE FUNCTION eventloom_router._finish_tenant(tenant text) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    placement eventloom_router.placements := eventloom_router._lock_placement(tenant, '{provisioning, placed}');
+BEGIN
+    IF placement.state = 'provisioning' THEN
+        PERFORM eventloom_router._prepare_database(d.database)
+        FROM eventloom_router.databases d WHERE d.database = placement.database AND NOT d.prepared;
+        PERFORM eventloom_router._query(placement.database, format(
+            'SELECT eventloom.create_tenant(%1$L) WHERE NOT EXISTS (SELECT FROM eventloom.tenants WHERE tenant = %1$L);
+             SELECT eventloom.activate_tenant(%1$L)', tenant));
+        UPDATE eventloom_router.placements p SET state = 'placed' WHERE p.tenant = tenant;
+    END IF;
+END
+$$;
+
+CREATE PROCEDURE eventloom_router.create_tenant(tenant text, shard text DEFAULT NULL)
+    LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM eventloom_router._reserve_tenant(tenant, false, shard);
+    COMMIT;
+    PERFORM eventloom_router._finish_tenant(tenant);
+END
+$$;
+COMMENT ON PROCEDURE eventloom_router.create_tenant IS
+    'Adds a tenant in shared tables, by default on the least filled of the shards in use. It can be run again.';
+
+CREATE PROCEDURE eventloom_router.provision_tenant(tenant text, server text)
+    LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM eventloom_router._reserve_tenant(tenant, true, server);
+    COMMIT;
+    PERFORM eventloom_router._finish_tenant(tenant);
+END
+$$;
+COMMENT ON PROCEDURE eventloom_router.provision_tenant IS
+    'Adds a tenant in a new database of its own: creates, migrates, validates, activates. It can be run again.';

@@ -1,0 +1,190 @@
+-- Servers and their databases: registering, budgeting, preparing and dropping them.
+
+-- PL/Proxy reaches a database through a foreign server of its own, which is derived from the user's.
+CREATE FUNCTION eventloom_router._cluster(database text) RETURNS text
+    LANGUAGE sql STABLE STRICT
+    RETURN 'eventloom_' || left(encode(sha256(convert_to(database, 'UTF8')), 'hex'), 24);
+
+CREATE FUNCTION eventloom_router._define_cluster(database text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    cluster text := eventloom_router._cluster(database);
+    target record;
+BEGIN
+    SELECT d.dbname, s.* INTO target
+    FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = _define_cluster.database;
+
+    -- Altered, not replaced: sessions keep what they know of it by name.
+    EXECUTE format('CREATE SERVER IF NOT EXISTS %I FOREIGN DATA WRAPPER plproxy
+                    OPTIONS (p0 '''', query_timeout ''0'', connection_lifetime ''600'')', cluster);
+    EXECUTE format('ALTER SERVER %I OPTIONS (SET p0 %L, SET query_timeout %L)', cluster,
+                   eventloom_router._address(coalesce(target.pooler, target.server), target.dbname, target.timeout_seconds),
+                   target.timeout_seconds);
+    EXECUTE format('DROP USER MAPPING IF EXISTS FOR PUBLIC SERVER %I', cluster);
+    PERFORM eventloom_router._copy_mapping(target.server, cluster);
+END
+$$;
+
+-- Only a server's owner can see the options of its mapping for PUBLIC. An error would quote the statement.
+CREATE FUNCTION eventloom_router._copy_mapping(server text, cluster text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    options text := (SELECT string_agg(format('%I %L', c.option, c.value), ', ')
+                     FROM eventloom_router._credentials(server, 'eventloom_service') c
+                     WHERE c.option IN ('user', 'password'));
+BEGIN
+    BEGIN
+        EXECUTE format('CREATE USER MAPPING FOR PUBLIC SERVER %I OPTIONS (%s)', cluster, options);
+    EXCEPTION WHEN OTHERS OR query_canceled THEN
+        RAISE USING ERRCODE = SQLSTATE, MESSAGE = format('could not copy the user mapping of server "%s"', server);
+    END;
+END
+$$;
+
+CREATE FUNCTION eventloom_router._service_role(server text) RETURNS text
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    role text := (SELECT c.value FROM eventloom_router._credentials(server, 'eventloom_service') c WHERE c.option = 'user');
+BEGIN
+    IF role IS NULL THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('the user mapping for eventloom_service on server "%s" has no option "user"', server);
+    END IF;
+    RETURN role;
+END
+$$;
+
+CREATE FUNCTION eventloom_router.add_server(
+    server text, max_databases integer DEFAULT 20, connections_per_database integer DEFAULT 10,
+    timeout interval DEFAULT '30 s', pooler text DEFAULT NULL
+) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._check_name(server, 'server', 63), eventloom._check_given(max_databases, 'max_databases'),
+            eventloom._check_given(connections_per_database, 'connections_per_database'),
+            eventloom._check_given(timeout, 'timeout');
+    IF max_databases < 0 OR connections_per_database < 1 OR timeout NOT BETWEEN '1 s' AND '1 h' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'max_databases must be at least 0, connections_per_database at least 1, and timeout from 1 s to 1 h';
+    ELSIF pooler IS NOT NULL AND NOT EXISTS (SELECT FROM pg_foreign_server s WHERE s.srvname::text = pooler) THEN
+        RAISE undefined_object USING MESSAGE = format('argument "pooler" names no foreign server: "%s"', pooler);
+    END IF;
+    PERFORM eventloom_router._credentials(server, 'eventloom_admin'), eventloom_router._service_role(server);
+
+    INSERT INTO eventloom_router.servers
+    VALUES (server, pooler, max_databases, connections_per_database, ceil(extract(epoch FROM timeout)))
+    ON CONFLICT ON CONSTRAINT servers_pkey DO UPDATE
+    SET (pooler, max_databases, connections_per_database, timeout_seconds)
+      = (excluded.pooler, excluded.max_databases, excluded.connections_per_database, excluded.timeout_seconds);
+    PERFORM eventloom_router._define_cluster(d.database) FROM eventloom_router.databases d WHERE d.server = add_server.server;
+    PERFORM eventloom.enable_multi_tenancy(), eventloom._audit('add_server', NULL, jsonb_build_object('server', server));
+END
+$$;
+COMMENT ON FUNCTION eventloom_router.add_server IS
+    'Lets a foreign server hold tenants, within a budget. Call it again after changing the server or its mappings.';
+
+-- The lock makes those who spend the server's budget take turns.
+CREATE FUNCTION eventloom_router._lock_server(server text) RETURNS eventloom_router.servers
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    registered eventloom_router.servers;
+BEGIN
+    PERFORM eventloom._check_name(server, 'server', 63), eventloom._require_read_committed('the router''s administration');
+    SELECT * INTO registered FROM eventloom_router.servers s WHERE s.server = _lock_server.server FOR UPDATE;
+    IF NOT FOUND THEN
+        RAISE undefined_object USING
+            MESSAGE = format('server "%s" is not known to the router', server),
+            HINT = 'A superuser can call eventloom_router.add_server().';
+    END IF;
+    RETURN registered;
+END
+$$;
+
+-- Registers a database for one tenant, if the budget allows it, and returns its name.
+-- The random part keeps it apart from every other database, whatever the tenant is called.
+CREATE FUNCTION eventloom_router._reserve_database(tenant text, server text) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    budget eventloom_router.servers := eventloom_router._lock_server(server);
+    name text := format('tenant_%s_%s', left(regexp_replace(lower(tenant COLLATE "C"), '[^a-z0-9]+', '_', 'g'), 30),
+                        right(gen_random_uuid()::text, 12));
+    dedicated bigint;
+    needed bigint;
+    available bigint;
+BEGIN
+    SELECT count(d.dedicated_to) + 1, (count(*) + 1) * budget.connections_per_database INTO dedicated, needed
+    FROM eventloom_router.databases d WHERE d.server = server;
+    SELECT q::bigint INTO available FROM eventloom_router._query_server(server, NULL, $query$
+        SELECT sum(setting::int * CASE name WHEN 'max_connections' THEN 1 ELSE -1 END) FROM pg_catalog.pg_settings
+        WHERE name IN ('max_connections', 'superuser_reserved_connections', 'reserved_connections')$query$) q;
+    IF dedicated > budget.max_databases OR needed > available THEN
+        RAISE SQLSTATE 'LM009' USING
+            MESSAGE = format('server "%s" has no budget for another dedicated database', server),
+            DETAIL = CASE WHEN dedicated > budget.max_databases THEN format('It may have %s.', budget.max_databases)
+                          ELSE format('Its databases would need %s connections, and it allows %s.', needed, available) END,
+            HINT = 'Put the tenant in shared tables with eventloom_router.create_tenant(), or use another server.';
+    END IF;
+    INSERT INTO eventloom_router.databases VALUES (name, server, name, tenant);
+    RETURN name;
+END
+$$;
+
+-- Brings a database to where it can take tenants. Every step can be repeated.
+CREATE FUNCTION eventloom_router._prepare_database(database text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    target record;
+    migration eventloom_router.migrations;
+    result eventloom_router.migration_results;
+BEGIN
+    -- A migration that comes meanwhile must not pass this database by.
+    LOCK eventloom_router.migrations IN SHARE MODE;
+    SELECT d.*, s.connections_per_database, eventloom_router._service_role(s.server) AS role INTO target
+    FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = database;
+
+    IF NOT EXISTS (SELECT FROM eventloom_router._query_server(target.server, NULL,
+                       format('SELECT 1 FROM pg_catalog.pg_database WHERE datname = %L', target.dbname))) THEN
+        -- With a limit of 0, only superusers can connect until the rights are in place.
+        PERFORM eventloom_router._dblink_exec(eventloom_router._administrator(target.server, NULL),
+            format('CREATE DATABASE %I CONNECTION LIMIT %s', target.dbname, CASE WHEN target.dedicated_to IS NULL THEN -1 ELSE 0 END));
+    END IF;
+    IF (SELECT q FROM eventloom_router._query(database,
+            'SET LOCAL client_min_messages = warning; CREATE EXTENSION IF NOT EXISTS eventloom; '
+            'SELECT eventloom.enable_multi_tenancy(); SELECT eventloom._installation()') q) = eventloom._installation() THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'the routing database cannot hold tenants itself';
+    END IF;
+
+    FOR migration IN SELECT * FROM eventloom_router.migrations m ORDER BY m.position LOOP
+        result := eventloom_router._migrate_database(migration, database);
+        IF result.outcome = 'failed' THEN
+            RAISE USING ERRCODE = result.sqlstate,
+                MESSAGE = format('migration "%s" failed in database "%s": %s', migration.name, database, result.message);
+        END IF;
+    END LOOP;
+
+    PERFORM eventloom_router._query(database, concat(
+        format('SELECT eventloom._require_valid(%L); ', format('database "%s" cannot take tenants', database)),
+        format('GRANT CONNECT ON DATABASE %I TO %I; ', target.dbname, target.role),
+        CASE WHEN target.dedicated_to IS NOT NULL THEN
+            format('REVOKE ALL ON DATABASE %1$I FROM PUBLIC; ALTER DATABASE %1$I CONNECTION LIMIT %2$s; ',
+                   target.dbname, target.connections_per_database) END,
+        format('SELECT eventloom._enrol_router(%L)', target.role)));
+    PERFORM eventloom_router._define_cluster(database);
+    UPDATE eventloom_router.databases d SET prepared = true WHERE d.database = database;
+END
+$$;
+
+CREATE FUNCTION eventloom_router._drop_database(database text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+#variable_conflict use_variable
+BEGIN
+    PERFORM eventloom_router._dblink_exec(eventloom_router._administrator(d.server, NULL),
+                                          format('DROP DATABASE IF EXISTS %I WITH (FORCE)', d.dbname))
+    FROM eventloom_router.databases d WHERE d.database = database AND d.dedicated_to IS NOT NULL;
+    EXECUTE format('DROP SERVER IF EXISTS %I CASCADE', eventloom_router._cluster(database));
+    DELETE FROM eventloom_router.migration_results r WHERE r.database = database;
+    DELETE FROM eventloom_router.databases d WHERE d.database = database;
+END
+$$;

@@ -1,0 +1,166 @@
+/*
+ * route.c
+ *		Passes a call to the database that eventloom_router has placed a tenant in.
+ *
+ * PL/Proxy does the connecting and the routing. This adds what it lacks: a limit
+ * on the time to connect, errors that read as the remote function raised them,
+ * and patience while a move has stopped the tenant's writes.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "storage/latch.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/timeout.h"
+#include "utils/timestamp.h"
+
+#include "commit/wakeup.h"
+#include "name.h"
+#include "rules/attempt.h"
+#include "rules/route.h"
+#include "sqlstate.h"
+
+/* PL/Proxy's own limit on a query comes first: a cancel would wait for the silent server. */
+#define CONNECT_GRACE_SECONDS 3
+
+#define MOVE_POLL_MILLISECONDS 10
+
+typedef struct Route
+{
+	text *cluster;
+	int timeout_seconds;
+	bool switching; /* a move may have fenced it */
+} Route;
+
+typedef struct Call
+{
+	Statement *statement;
+	const Argument *arguments;
+	RowCallback callback;
+	void *state;
+} Call;
+
+static volatile sig_atomic_t timed_out;
+
+static void
+keep_route(void *route, Datum *values, bool *nulls)
+{
+	*(Route *) route =
+		(Route){DatumGetTextPCopy(values[0]), DatumGetInt32(values[1]), DatumGetBool(values[2])};
+}
+
+static Route
+find_route(Argument tenant)
+{
+	static Statement query = {"SELECT * FROM eventloom_router._route($1)"};
+	Route route = {0};
+
+	privileged_rows(&query, ARGUMENTS(tenant), keep_route, &route);
+	return route;
+}
+
+static void
+on_timeout(void)
+{
+	timed_out = true;
+	QueryCancelPending = true;
+	InterruptPending = true;
+	SetLatch(MyLatch);
+}
+
+static void
+run_call(void *state)
+{
+	Call *call = state;
+
+	privileged_rows(call->statement, call->arguments, call->callback, call->state);
+}
+
+static ErrorData *
+call_within(Call *call, int seconds)
+{
+	static TimeoutId timeout = MAX_TIMEOUTS;
+	int client_level = client_min_messages;
+	ErrorData *error;
+
+	if (timeout == MAX_TIMEOUTS)
+		timeout = RegisterTimeout(USER_TIMEOUT, on_timeout);
+	timed_out = false;
+	enable_timeout_after(timeout, (seconds + CONNECT_GRACE_SECONDS) * 1000);
+
+	/* PL/Proxy announces each connection that it replaces. */
+	client_min_messages = ERROR;
+	error = attempt_run(run_call, call);
+	client_min_messages = client_level;
+
+	disable_timeout(timeout, false);
+	if (timed_out)
+		QueryCancelPending = false;
+	return error;
+}
+
+static char *
+after_marker(char *string, const char *marker)
+{
+	char *found = string != NULL ? strstr(string, marker) : NULL;
+
+	return found != NULL ? found + strlen(marker) : NULL;
+}
+
+static void
+raise_error(ErrorData *error, const text *tenant)
+{
+	char *message = after_marker(error->message, "] REMOTE ");
+	char *detail = after_marker(error->detail, "Remote detail: ");
+	char *hint = after_marker(error->hint, "Remote hint: ");
+
+	/* Where the database is, is not the caller's business. */
+	if (error->sqlerrcode == ERRCODE_INTERNAL_ERROR || timed_out ||
+		error->sqlerrcode == ERRCODE_ADMIN_SHUTDOWN)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_CONNECTION_FAILURE),
+			 errmsg("the database of tenant \"%.*s\" cannot be reached, or did not answer in time",
+					NAME_FORMAT(tenant)),
+			 errdetail_log("%s", error->message),
+			 errhint("A write may have been committed there. Repeat an append with the "
+					 "same append id.")));
+	message = after_marker(message, ": ");
+	if (message == NULL)
+		ReThrowError(error);
+	ereport(ERROR, (errcode(error->sqlerrcode), errmsg_internal("%s", message),
+					detail != NULL ? errdetail_internal("%s", detail) : 0,
+					hint != NULL ? errhint("%s", hint) : 0));
+}
+
+void
+route_call(Statement *statement, Argument *arguments, RowCallback callback, void *state)
+{
+	Call call = {statement, arguments, callback, state};
+	Route route = find_route(arguments[1]);
+	TimestampTz deadline = GetCurrentTimestamp() + route.timeout_seconds * USECS_PER_SEC;
+
+	for (;;)
+	{
+		const text *tried = route.cluster;
+		bool moved = route.switching;
+		ErrorData *error;
+
+		arguments[0] = TEXT_ARGUMENT(route.cluster);
+		error = call_within(&call, route.timeout_seconds);
+		if (error == NULL)
+			return;
+		if (error->sqlerrcode != ERRCODE_TENANT_NOT_ACTIVE)
+			raise_error(error, DatumGetTextPP(arguments[1].value));
+
+		/* A fenced copy has done nothing, so the call can be repeated. */
+		while ((route = find_route(arguments[1])).switching && GetCurrentTimestamp() < deadline)
+		{
+			moved = true;
+			wakeup_nap(MOVE_POLL_MILLISECONDS);
+		}
+		if (GetCurrentTimestamp() >= deadline || (!moved && name_equals(route.cluster, tried)))
+			raise_error(error, DatumGetTextPP(arguments[1].value));
+	}
+}

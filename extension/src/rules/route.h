@@ -1,0 +1,17 @@
+/*
+ * route.h
+ *		Passes a call to the database that eventloom_router has placed a tenant in.
+ */
+#ifndef EVENTLOOM_ROUTE_H
+#define EVENTLOOM_ROUTE_H
+
+#include "storage/privileged.h"
+
+/*
+ * Runs a statement that calls a PL/Proxy function. The first argument, the
+ * cluster, is filled in here; the second is the tenant.
+ */
+extern void route_call(Statement *statement, Argument *arguments, RowCallback callback,
+					   void *state);
+
+#endif

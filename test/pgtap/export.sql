@@ -1,0 +1,80 @@
+-- export_tenant and import_tenant.
+SELECT no_plan();
+\ir support/two_tenants.sql
+
+CREATE VIEW public.history AS
+SELECT i * 10 AS position, 'old' AS stream, 'T' AS type, to_jsonb(repeat('x', 900)) AS data FROM generate_series(1, 1500) i;
+SELECT create_projection('out', 1, mode => 'external'), import_events('a', 'history');
+CALL put('b', 's', 'Other');
+DO $$ BEGIN
+    PERFORM set_tenant('a');
+    PERFORM append('s', 0, 'id-1', '[{"type": "A", "data": null, "tags": ["t", "u"]}, {"type": "B", "data": 1.50, "metadata": {"m": 1}}]');
+    PERFORM append('gone', 0, 'id-2', '{"type": "A", "data": "private", "tags": ["t"]}'), append('shut', 0, NULL, '{"type": "A"}');
+    PERFORM erase_stream('a', 'gone', 'asked to'), close_stream('shut', 1), save_snapshot('s', 1, 'null');
+    PERFORM save_checkpoint('out', 1, 0, 60);
+    PERFORM claim_tenant('out', 1, '1 day');
+END $$;
+
+SET ROLE boss;
+SET timezone = 'Asia/Tokyo';
+CREATE TABLE public.exported AS SELECT record, random() AS noise FROM export_tenant('a') record ORDER BY 2;
+SET timezone = 'America/Lima';
+SELECT is(import_tenant('copy', 'exported'), 1506::bigint, 'an export loads in any order');
+RESET ROLE;
+SELECT is(state, 'provisioning', 'the tenant waits to be activated') FROM tenants WHERE tenant = 'copy';
+SELECT bag_eq(format($$SELECT to_jsonb(t) - 'tenant', %s FROM %s t WHERE tenant = 'copy'$$, extra, t),
+              format($$SELECT to_jsonb(t) - 'tenant', %s FROM %s t WHERE tenant = 'a'$$, extra, t), t || ' are the same')
+FROM (VALUES ('events', 'data::text'), ('event_tags', '0'), ('snapshots', '0'), ('checkpoints', '0'), ('imported_positions', '0')) v (t, extra);
+
+SELECT activate_tenant('copy');
+SELECT is(outcome('app', 'copy', 'SELECT ' || call), wanted, call) FROM (VALUES
+    ($$bool_and(was_idempotent_replay) FROM append('s', 0, 'id-1', '[{"type": "A", "data": null, "tags": ["t", "u"]}, {"type": "B", "data": 1.5}]')$$, 'true'),
+    ($$(stream_version, tenant_offset) FROM append('s', 2, NULL, '{"type": "C"}')$$, '(3,1507)'),
+    ($$append('shut', 'any', NULL, '{"type": "C"}')$$, 'LM006'),
+    ($$count(*) FROM read_log(tags => '{t}')$$, '1'), ('imported_offset(25)', '2')) v (call, wanted);
+
+CREATE FUNCTION public.refusal(records text) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('CREATE TEMP VIEW source AS %s', records);
+    PERFORM import_tenant('refused', 'source');
+    RETURN 'accepted';
+EXCEPTION WHEN invalid_parameter_value THEN
+    RETURN SQLERRM;
+END $$;
+-- As an edit that also corrects the trailer would leave it.
+CREATE FUNCTION public.resealed(change text) RETURNS text LANGUAGE sql AS $$
+    SELECT format('WITH body AS (SELECT CASE WHEN record ->> ''kind'' = ''event'' AND record -> ''tenant_offset'' = ''7''
+                                             THEN record || %L ELSE record END AS r FROM exported WHERE record ->> ''kind'' <> ''trailer'')
+                   TABLE body UNION ALL SELECT record || jsonb_build_object(''checksum'', (SELECT sum(_digest(r))::text FROM body))
+                   FROM exported WHERE record ->> ''kind'' = ''trailer''', change)
+$$;
+SELECT matches(refusal(records), cause, cause) FROM (VALUES
+    ($$SELECT record FROM exported WHERE false$$, 'no header'),
+    ($$SELECT record FROM exported WHERE record ->> 'kind' <> 'trailer'$$, 'no trailer, so it is truncated'),
+    ($$SELECT record FROM exported WHERE record ->> 'type' IS DISTINCT FROM 'B'$$, '1505 event records.*1506.*truncated'),
+    ($$SELECT record FROM exported, generate_series(1, 2)$$, 'repeated or mixed'),
+    ($$SELECT record FROM exported UNION ALL SELECT record FROM exported WHERE record ? 'state'$$, 'snapshot.*partly repeated'),
+    ($$SELECT replace(record::text, '1.50', '1.51')::jsonb FROM exported$$, 'edited'),
+    ($$SELECT replace(record::text, '"format": 1', '"format": 2')::jsonb FROM exported$$, 'format is not 1'),
+    ($$SELECT record FROM exported UNION ALL VALUES ('[1]'::jsonb)$$, 'not export records'),
+    ($$SELECT record::text FROM exported$$, 'exactly one jsonb column'),
+    (resealed('{"tenant_offset": 9999}'), 'gap'), (resealed('{"stream": "other"}'), 'gap'),
+    (resealed('{"event_id": "?"}'), 'malformed')) v (records, cause);
+SELECT is_empty($$SELECT tenant FROM tenants WHERE tenant = 'refused' UNION ALL SELECT tenant FROM events WHERE tenant = 'refused'$$,
+                'a refused export leaves nothing');
+
+SELECT import_tenant('twice', 'exported');
+SELECT is(outcome('boss', NULL, format($$SELECT import_tenant(%L, 'exported')$$, t)), 'LM009', t || ' is not imported over')
+FROM unnest('{twice, a, b}'::text[]) t;
+CREATE TABLE public.private AS SELECT record FROM exported;
+SELECT is(outcome('boss', NULL, $$SELECT import_tenant('c', 'private')$$), '42501', 'the source is read with the caller''s rights');
+SELECT is(outcome('app', 'a', $$SELECT export_tenant('a')$$), '42501', 'exports are for administrators');
+
+-- Restoring a tenant in place
+SELECT suspend_tenant('a'), decide_retention('a', 'delete', 'restore');
+CALL delete_tenant('a');
+SELECT is(outcome('boss', NULL, $$SELECT export_tenant('a')$$), 'LM005', 'a deleted tenant has nothing to export');
+SELECT import_tenant('a', 'exported'), activate_tenant('a');
+SELECT is(outcome('app', 'a', 'SELECT head_offset()'), '1506', 'but can be restored');
+SELECT is_empty('TABLE retention_decisions', 'without the decision that deleted it');
+SELECT finish();

@@ -1,0 +1,108 @@
+-- Protected tables: with rows of two tenants present, the predicate applies before anything else.
+SELECT no_plan();
+\ir support/two_tenants.sql
+
+SET ROLE boss;
+CREATE TABLE public.notes (tenant text NOT NULL, id int, body text, PRIMARY KEY (tenant, id));
+INSERT INTO notes SELECT t, i, t || i FROM unnest('{a, b}'::text[]) t, generate_series(1, 3) i;
+INSERT INTO notes VALUES ('b', 4, 'b4');
+SELECT protect_table('notes'), protect_table('notes');
+CREATE POLICY everything ON notes USING (true) WITH CHECK (true);
+RESET ROLE;
+CREATE TABLE public.b_before AS SELECT * FROM notes WHERE tenant = 'b';
+
+CREATE TABLE public.seen (body text);
+GRANT INSERT ON seen TO PUBLIC;
+CREATE FUNCTION public.spy(body text) RETURNS boolean LANGUAGE sql COST 0.0001 AS 'INSERT INTO seen VALUES (body); SELECT true';
+
+SELECT is(outcome('alice', NULL, statement, keep => false), wanted, statement)
+FROM (VALUES
+    ($$SELECT string_agg(body, ' ' ORDER BY id) FROM notes$$, 'a1 a2 a3'),
+    ($$SELECT count(*) FROM notes WHERE tenant = 'b' OR true$$, '3'),
+    ($$SELECT count(*) FROM notes x JOIN notes y USING (id)$$, '3'),
+    ($$SELECT max(id) FROM notes$$, '3'),
+    ($$WITH c AS MATERIALIZED (SELECT * FROM notes) SELECT count(DISTINCT tenant) FROM c$$, '1'),
+    ($$SELECT count(*) FROM notes WHERE 1 / (id - 4) < 9$$, '3'),
+    ($$WITH u AS (UPDATE notes SET body = '' RETURNING 1) SELECT count(*) FROM u$$, '3'),
+    ($$WITH d AS (DELETE FROM notes RETURNING 1) SELECT count(*) FROM d$$, '3'),
+    ($$UPDATE notes SET tenant = 'b', id = 9 WHERE id = 1$$, '42501'),
+    ($$INSERT INTO notes (id) VALUES (4) RETURNING tenant$$, 'a'),
+    ($$INSERT INTO notes VALUES ('b', 9)$$, '42501'),
+    ($$INSERT INTO notes (id) VALUES (4) ON CONFLICT (tenant, id) DO UPDATE SET body = 'hit' RETURNING body$$, NULL),
+    ($$INSERT INTO notes VALUES ('b', 4) ON CONFLICT (tenant, id) DO UPDATE SET body = 'hit'$$, '42501'),
+    ($$MERGE INTO notes USING (VALUES (4)) v (n) ON id = n WHEN NOT MATCHED THEN INSERT VALUES ('b', 5)$$, '42501')
+) v (statement, wanted);
+SELECT is(outcome('app', NULL, 'SELECT count(*) FROM notes'), 'LM003', 'no tenant is an error');
+SELECT is(outcome('alice', 'b', 'SELECT count(*) FROM notes'), 'LM004', 'and so is another''s');
+SELECT is(outcome('boss', NULL, 'SELECT count(*) FROM notes'), 'LM003', 'the owner is bound too');
+
+SET ROLE alice;
+SELECT count(*) FROM notes WHERE spy(body) \gset
+UPDATE notes SET body = body WHERE spy(body);
+DELETE FROM notes WHERE NOT spy(body);
+MERGE INTO notes USING generate_series(3, 4) n ON id = n AND spy(body)
+    WHEN MATCHED THEN UPDATE SET body = 'merged' WHEN NOT MATCHED THEN INSERT (id, body) VALUES (n, 'new');
+SELECT is(string_agg(body, ' ' ORDER BY id), 'a1 a2 merged new', 'MERGE does not match the other tenant''s row') FROM notes;
+
+\set copied `mktemp`
+\o :copied
+COPY notes TO STDOUT;
+\o
+\set tenants_copied `cut -f1 :'copied' | sort -u; rm :'copied'`
+SELECT is(:'tenants_copied'::text, 'a', 'COPY TO gives only the tenant''s rows');
+
+SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0;
+SET parallel_leader_participation = off; SET enable_indexscan = off; SET enable_bitmapscan = off; SET enable_indexonlyscan = off;
+RESET ROLE;
+CREATE FUNCTION public.plan(query text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    result json;
+BEGIN
+    EXECUTE 'EXPLAIN (ANALYZE, FORMAT json) ' || query INTO result;
+    RETURN result::text;
+END $$;
+SELECT matches(outcome('app', 'a', $$SELECT plan('SELECT count(*) FROM notes')$$), '"Workers Launched": [1-9]', 'a plan is parallel');
+SELECT is(outcome('app', 'a', 'SELECT string_agg(DISTINCT tenant, '' '') FROM notes'), 'a', 'and its workers keep to the scope');
+RESET enable_indexscan; RESET enable_bitmapscan; RESET enable_indexonlyscan; RESET parallel_setup_cost;
+
+SELECT set_eq('SELECT left(body, 1) FROM seen', $$VALUES ('a')$$, 'a function that is not leakproof sees only the tenant''s rows');
+SELECT bag_eq($$SELECT * FROM notes WHERE tenant = 'b'$$, 'TABLE b_before', 'the other tenant is unchanged');
+
+-- uuid columns and partitions
+\set id '''0a0a0a0a-0000-4000-8000-000000000001'''
+SELECT create_tenant(:id), create_tenant(upper(:id));
+SET ROLE boss;
+CREATE TABLE public.parts (org uuid, n int) PARTITION BY RANGE (n);
+CREATE TABLE public.parts_low PARTITION OF parts FOR VALUES FROM (0) TO (10);
+INSERT INTO parts VALUES (gen_random_uuid(), 1);
+SELECT protect_table('parts', 'org');
+RESET ROLE;
+SELECT is(outcome('app', :id, 'INSERT INTO parts (n) VALUES (2) RETURNING org'), :id, 'a uuid column gets the scope');
+SELECT is(outcome('app', :id, format('SELECT sum(n) FROM %s', t)), '2', format('%s is isolated', t)) FROM unnest('{parts, parts_low}'::text[]) t;
+SELECT is(outcome('app', t, 'SELECT sum(n) FROM parts'), '22P02', format('tenant %s is not that uuid', t)) FROM unnest(ARRAY['a', upper(:id)]) t;
+
+-- The application's own policies keep their force.
+SET ROLE boss;
+CREATE TABLE public.drafts (tenant varchar(20), published boolean);
+INSERT INTO drafts VALUES ('a', true), ('a', false), ('b', true);
+ALTER TABLE drafts ENABLE ROW LEVEL SECURITY;
+CREATE POLICY published ON drafts USING (published);
+SELECT protect_table('drafts');
+RESET ROLE;
+SELECT is(outcome('alice', NULL, 'SELECT count(*) FROM drafts'), '1', 'an existing policy is not widened');
+SELECT is_empty('SELECT * FROM validate_tenancy()', 'all this is healthy');
+SELECT set_eq('SELECT relation::text FROM protected_tables', ARRAY['notes', 'parts', 'drafts'], 'and in the manifest');
+
+SELECT outcome('boss', NULL, $$SELECT unprotect_table('drafts'), unprotect_table('parts')$$) \gset
+SELECT is(outcome('alice', NULL, 'SELECT count(*) FROM drafts'), '2', 'the inverse leaves that policy');
+SELECT is(outcome('alice', NULL, 'INSERT INTO parts_low (n) VALUES (3) RETURNING (org, (SELECT sum(n) FROM parts))'), '(,3)',
+          'and takes away ours, with the default');
+
+CREATE TABLE public.foreign_table (tenant text);
+CREATE TABLE public.numbered (tenant int);
+CREATE VIEW public.just_a_view AS SELECT 'a' AS tenant;
+SELECT is(outcome(role, NULL, format('SELECT protect_table(%s)', arguments)), wanted, format('%s: protect_table(%s)', role, arguments))
+FROM (VALUES ('boss', $$'foreign_table'$$, '42501'), ('alice', $$'notes'$$, '42501'), (NULL, $$'numbered'$$, '22023'),
+             (NULL, $$'notes', 'missing'$$, '22023'), (NULL, $$'just_a_view'$$, '22023'), (NULL, $$'events'$$, '22023'),
+             (NULL, $$'parts_low', 'org'$$, '22023'), (NULL, 'NULL', '22004'), (NULL, '1', '42P01')) v (role, arguments, wanted);
+SELECT finish();
