@@ -60,7 +60,7 @@ handle_until_failure(HandlerRun *run)
 	while (run->reached < run->up_to && (error = attempt_run(run_handler, run)) != NULL)
 	{
 		/* A caller wants to stop. A worker has none, and is cancelled to unstick a handler. */
-		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED && !IsBackgroundWorker)
+		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED && !compat_is_background_worker())
 			ReThrowError(error);
 		failure = error;
 		run->up_to = Min(run->reached, run->up_to - 1);

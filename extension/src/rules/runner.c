@@ -80,7 +80,7 @@ runner_create(void)
 void
 runner_begin_transaction(void)
 {
-	if (IsBackgroundWorker)
+	if (compat_is_background_worker())
 	{
 		SetCurrentStatementStartTimestamp();
 		StartTransactionCommand();
@@ -95,7 +95,7 @@ runner_commit(void)
 {
 	PopActiveSnapshot();
 	MemoryContextSwitchTo(TopMemoryContext);
-	if (IsBackgroundWorker)
+	if (compat_is_background_worker())
 		CommitTransactionCommand();
 	else
 		SPI_commit();
