@@ -19,6 +19,7 @@ SEED = os.environ.get("SEED", "1")
 SETTINGS = {"flush_delay": faults.FLUSH_DELAY, "shared_preload_libraries": "eventloom"}
 CRASHES = [faults.crash_during_a_stalled_flush, faults.crash, faults.crash_one_backend]
 CONSUMED = "SELECT max(checkpoint) FROM eventloom.projection_status WHERE name = 'outbox'"
+INLINED = "SELECT count(*) FROM inlined"
 
 each_group_commit = pytest.mark.parametrize("group_commit", ["auto", "always", "off"])
 
@@ -42,12 +43,12 @@ def survive(campaign, blows, report):
     assert {promise: how[:3] for promise, how in check(history, stored).items()} == {}
     outcomes = Counter(command.outcome.value for command in history.commands)
     report(f"{len(blows)} faults, {len(stored.events)} events, {len(history.reads)} reads, "
-           f"commands {dict(outcomes)}, errors {dict(campaign.errors)}")
+           f"{len(stored.inlined)} projected inline, commands {dict(outcomes)}, errors {dict(campaign.errors)}")
 
 
 @each_group_commit
 def test_crashes(make_server, soak, report, group_commit):
-    """Field case 5. The long forms of the three settings come to 207 crashes."""
+    """The long forms of the three settings come to 207 crashes."""
     campaign = Campaign(make_server(**settings(group_commit)), f"{SEED} {group_commit}")
     survive(campaign, CRASHES * (23 if soak else 1), report)
 
@@ -77,12 +78,14 @@ def test_a_full_disk(disk, make_server, soak, report, group_commit):
 
 
 @pytest.mark.soak
-def test_a_build_without_the_barrier_is_caught(make_server):
+def test_a_build_without_the_barrier_is_caught(make_server, report):
     variant = Variant.from_environment()
     unsafe = install(replace(variant, cflags=f"{variant.cflags} -DEVENTLOOM_TEST_WITHOUT_BARRIER"))
     campaign = Campaign(make_server(unsafe, **SETTINGS), SEED)
     broken = check(*record(campaign, [faults.crash_during_a_stalled_flush] * 10))
-    assert any(how.startswith("read and lost") for how in broken["durable when seen"])
+    lost = [how for how in broken["durable when seen"] if how.startswith("read and lost")]
+    assert lost
+    report(f"10 faults, {len(lost)} reads returned an event that was then lost")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +95,8 @@ def sound():
         with Campaign(server, SEED) as campaign:
             history = campaign.history
             campaign.wait_until(lambda: batch(history) and page(history) and exact(history)
-                                and campaign.db.value(CONSUMED), "a varied history")
+                                and campaign.db.value(CONSUMED) and campaign.db.value(INLINED),
+                                "a varied history")
         recorded = history, campaign.stored()
     assert check(*recorded) == {}
     return recorded
@@ -148,6 +152,8 @@ CORRUPTIONS = [
     ("checkpoint", "never got", lambda h, s: h.consumed.clear()),
     ("exactly once", "read model", lambda h, s: s.projected.append(s.projected[0])),
     ("exactly once", "read model", lambda h, s: s.projected.pop()),
+    ("atomic", "inline", lambda h, s: s.inlined.append(s.inlined[0])),
+    ("atomic", "inline", lambda h, s: s.inlined.pop()),
 ]
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from harness import Database, wait_until
 
 from .clients import TENANTS, Consumer, Reader, Runner, StandbyReader, Writer
-from .records import COLUMNS, Event, History, Progress, Stored
+from .records import COLUMNS, INLINE_STREAM, Event, History, Progress, Stored
 
-APPLICATION = """
+APPLICATION = f"""
 CREATE EXTENSION amcheck;
 CREATE TABLE app (append_id text PRIMARY KEY);
 GRANT SELECT, INSERT ON app TO eventloom_writer;
@@ -23,6 +23,13 @@ CREATE FUNCTION project(e eventloom.envelope) RETURNS void LANGUAGE sql AS $$
     VALUES (e.tenant, e.tenant_offset, e.event_id) $$;
 SELECT eventloom.create_projection('copy', 1, 'public.project');
 SELECT eventloom.create_projection('outbox', 1, mode => 'external');
+
+-- Only some appends reach the inline projection, so that the others write nothing but events.
+CREATE TABLE inlined (n bigserial, tenant text, tenant_offset bigint, event_id uuid);
+CREATE FUNCTION inline(e eventloom.envelope) RETURNS void LANGUAGE sql AS $$
+    INSERT INTO public.inlined (tenant, tenant_offset, event_id)
+    VALUES (e.tenant, e.tenant_offset, e.event_id) $$;
+SELECT eventloom.create_projection('inline', 1, 'public.inline', 'inline', '{{{INLINE_STREAM}}}');
 """
 
 AMCHECK = """
@@ -113,5 +120,6 @@ class Campaign:
             rows={append_id for (append_id,) in db.execute("TABLE app")},
             projected=db.execute(
                 "SELECT tenant, tenant_offset, event_id FROM projected ORDER BY n"),
+            inlined=db.execute("SELECT tenant, tenant_offset, event_id FROM inlined ORDER BY n"),
             consumer_checkpoints=dict(db.execute(
                 "SELECT tenant, tenant_offset FROM eventloom.checkpoints WHERE name = 'outbox'")))

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections import defaultdict
 
-from .records import Outcome
+from .records import INLINE_STREAM, Outcome
 
 
 def check(history, stored):
@@ -137,6 +137,12 @@ def projections(history, stored, log):
     for tenant in log.by_tenant.keys() | projected.keys():
         if projected[tenant] != [(tenant, e.offset, e.event_id) for e in log.by_tenant[tenant]]:
             yield "exactly once", f"the read model of {tenant} differs from its log"
+
+    inlined = grouped(stored.inlined, lambda row: row[0])
+    for tenant in log.by_tenant.keys() | inlined.keys():
+        events = log.by_stream[tenant, INLINE_STREAM]
+        if inlined[tenant] != [(tenant, e.offset, e.event_id) for e in events]:
+            yield "atomic", f"the inline read model of {tenant} differs from its log"
 
     consumed = {event.event_id for event in history.consumed}
     for event in itertools.filterfalse(log.holds, history.consumed):

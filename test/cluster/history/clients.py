@@ -130,7 +130,7 @@ class Writer(Client):
                 self.campaign.acknowledged += 1
 
     def alone(self, command):
-        events = [{"type": "A", "data": data, "tags": [command.stream]}
+        events = [{"type": command.stream, "data": data, "tags": [command.stream]}
                   for data in command.payloads()]
         return self.execute(
             f"""SELECT {COLUMNS}, was_idempotent_replay

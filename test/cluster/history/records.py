@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 COLUMNS = "tenant, stream, stream_version, tenant_offset, event_id, data, append_id"
 
+# An event's type and its one tag are its stream's name. The inline projection takes this type.
+INLINE_STREAM = "d"
+
 
 class Event(NamedTuple):
     tenant: str
@@ -83,4 +86,5 @@ class Stored:
     tagged: list[tuple[str, str, int]]          # tenant, tag, offset
     rows: set[str]                              # the append ids in the application's table
     projected: list[tuple[str, int, object]]    # tenant, offset, event id, in the order handled
+    inlined: list[tuple[str, int, object]]      # the same, by the inline projection
     consumer_checkpoints: dict[str, int]
