@@ -22,6 +22,8 @@ CREATE ROLE service IN ROLE eventloom_writer, eventloom_service;
 -- Each call answers with its tenant's mark: `mark` events are in the stream s, and the checkpoint is at that offset.
 CREATE TABLE public.marks (tenant text, mark bigint);
 INSERT INTO marks VALUES ('default', 1), ('a', 2), ('b', 3);
+CREATE VIEW public.own_mark AS SELECT mark FROM marks WHERE tenant = (SELECT current_tenant());
+GRANT SELECT ON own_mark TO PUBLIC;
 CREATE TABLE public.calls (name text, writes boolean, statement text);
 INSERT INTO calls VALUES
     ('append', true, $$SELECT tenant_offset - 1 FROM append(%L, 's', 'any', NULL, '{"type": "T"}')$$),
@@ -39,7 +41,8 @@ INSERT INTO calls VALUES
     ('list_streams', false, $$SELECT sum(stream_version) FROM list_streams(tenant => %L)$$),
     ('imported_offset', false, $$SELECT imported_offset(9, %L)$$),
     ('checkpoint', false, $$SELECT checkpoint('p', 1, %L)$$),
-    ('save_checkpoint', false, $$SELECT save_checkpoint('p', 1, head_offset(), head_offset(), tenant => %L)$$),
+    ('save_checkpoint', false,
+     $$SELECT save_checkpoint('p', 1, mark, mark, tenant => %L) FROM (SELECT coalesce(max(mark), 0) AS mark FROM own_mark) m$$),
     ('release_claim', false, $$SELECT head_offset() WHERE NOT release_claim('p', 1, 1, %L)$$),
     ('wait_for_events', false, $$SELECT wait_for_events(0, tenant => %L)$$),
     ('wait_for_projection', false, $$SELECT head_offset() WHERE wait_for_projection('p', 1, 1, tenant => %L)$$);
@@ -74,6 +77,11 @@ CREATE FUNCTION public.expected(r roles, multi boolean, scope text, argument tex
     FROM coalesce(scope, CASE WHEN multi THEN r.implied ELSE 'default' END) s (tenant)
 $$;
 
+-- The planner evaluates the policy's function before privileges are checked, so a role that may not
+-- read can be refused for its scope instead. Either is a refusal.
+CREATE FUNCTION public.refused_alike(r roles, got text) RETURNS text
+    RETURN CASE WHEN NOT r.reads AND got IN ('LM003', 'LM004') THEN '42501' ELSE got END;
+
 CREATE FUNCTION public.matrix(multi boolean) RETURNS SETOF text LANGUAGE sql AS $$
     WITH scopes (scope) AS (VALUES (NULL), ('default'), ('a'), ('b'), ('unknown')),
     cases AS MATERIALIZED (
@@ -82,7 +90,8 @@ CREATE FUNCTION public.matrix(multi boolean) RETURNS SETOF text LANGUAGE sql AS 
         FROM calls c, roles r, scopes, (VALUES (NULL), ('default'), ('a')) a (argument)
         UNION ALL
         -- Superusers bypass policies, and administrators see the status of all. An unknown tenant has no rows.
-        SELECT s.name, r.role, scope, NULL, expected(r, multi, scope, NULL, false), outcome(r.role, scope, s.statement)
+        SELECT s.name, r.role, scope, NULL, expected(r, multi, scope, NULL, false),
+               refused_alike(r, outcome(r.role, scope, s.statement))
         FROM selects s, roles r, scopes
         WHERE r.role NOT IN ('postgres', 'only_admin') AND expected(r, multi, scope, NULL, false) <> 'LM005')
     SELECT is(array_agg(format('%s in %L with %L: %s, not %s', role, scope, argument, got, wanted))

@@ -22,8 +22,8 @@ SET timezone = 'America/Lima';
 SELECT is(import_tenant('copy', 'exported'), 1506::bigint, 'an export loads in any order');
 RESET ROLE;
 SELECT is(state, 'provisioning', 'the tenant waits to be activated') FROM tenants WHERE tenant = 'copy';
-SELECT bag_eq(format($$SELECT to_jsonb(t) - 'tenant', %s FROM %s t WHERE tenant = 'copy'$$, extra, t),
-              format($$SELECT to_jsonb(t) - 'tenant', %s FROM %s t WHERE tenant = 'a'$$, extra, t), t || ' are the same')
+SELECT bag_eq(format($$SELECT to_jsonb(t) - 'tenant' AS r, %s FROM %s t WHERE tenant = 'copy'$$, extra, t),
+              format($$SELECT to_jsonb(t) - 'tenant' AS r, %s FROM %s t WHERE tenant = 'a'$$, extra, t), t || ' are the same')
 FROM (VALUES ('events', 'data::text'), ('event_tags', '0'), ('snapshots', '0'), ('checkpoints', '0'), ('imported_positions', '0')) v (t, extra);
 
 SELECT activate_tenant('copy');

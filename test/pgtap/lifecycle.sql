@@ -130,8 +130,9 @@ CREATE VIEW public.old_history AS
 SELECT i AS position, 's' AS stream, 'T' AS type, '{}'::jsonb AS data, now() - interval '1 year' AS recorded_at
 FROM generate_series(1, 30000) i;
 SELECT create_tenant('whale'), import_events('whale', 'old_history');
-SELECT is((verdict, largest_tenant, round(largest_share, 1), write_shares[1], advice ~ 'own database')::text,
-          '(dominant_tenant,whale,0.8,0.000,t)', 'a dominant tenant is named; old events are no recent writes')
+SELECT is((verdict, largest_tenant, round(largest_share, 1), advice ~ 'own database')::text,
+          '(dominant_tenant,whale,0.8,t)', 'a dominant tenant is named')
 FROM shard_readiness(2);
+SELECT is(write_share, 0::float8, 'old events are no recent writes') FROM shard_plan WHERE tenant = 'whale';
 SELECT is(array_agg(shards), '{2}', 'the last report is kept') FROM shard_report;
 SELECT finish();

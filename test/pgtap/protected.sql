@@ -67,6 +67,7 @@ RESET enable_indexscan; RESET enable_bitmapscan; RESET enable_indexonlyscan; RES
 
 SELECT set_eq('SELECT left(body, 1) FROM seen', $$VALUES ('a')$$, 'a function that is not leakproof sees only the tenant''s rows');
 SELECT bag_eq($$SELECT * FROM notes WHERE tenant = 'b'$$, 'TABLE b_before', 'the other tenant is unchanged');
+DROP TABLE b_before;
 
 -- uuid columns and partitions
 \set id '''0a0a0a0a-0000-4000-8000-000000000001'''
