@@ -14,7 +14,7 @@ SCHEMA = preamble types support scope events append read snapshots erase import_
 	records export routed policies validator revoke grants
 
 DATA_built = extension/eventloom--$(EXTVERSION).sql
-DATA = $(patsubst $(root)/%,%,$(wildcard $(root)/extension/versions/eventloom--*--*.sql))
+DATA = $(patsubst $(root)/%,%,$(wildcard $(root)/extension/versions/eventloom*--*--*.sql))
 
 REGRESS = $(basename $(notdir $(sort $(wildcard $(root)/sql/*.sql))))
 REGRESS_OPTS = --load-extension=eventloom
