@@ -103,6 +103,11 @@ BEGIN
                 eventloom._batch_deletion(protected.relation, protected.condition));
             IF deleted > 0 THEN
                 RETURN;
+            ELSIF eventloom._execute_as_owner(protected.relation, tenant,
+                      format('SELECT FROM %s WHERE %s LIMIT 1', protected.relation, protected.condition)) > 0 THEN
+                RAISE SQLSTATE 'LM009' USING
+                    MESSAGE = format('tenant "%s" cannot be deleted: its rows in %s survive a DELETE', tenant, source),
+                    HINT = 'Disable the trigger or rule that keeps them, and call again.';
             END IF;
         EXCEPTION WHEN foreign_key_violation OR restrict_violation THEN
             entangled := entangled || protected.relation;
