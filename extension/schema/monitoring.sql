@@ -30,12 +30,17 @@ $$;
 CREATE VIEW eventloom.metrics WITH (security_invoker) AS SELECT * FROM eventloom._metrics();
 COMMENT ON VIEW eventloom.metrics IS 'Totals for this database. It never names a tenant or a stream.';
 
--- The size is the number of events times the mean of the last 100.
+-- The size is the number of events times the mean of the last 100. The recent events are found by
+-- bisection, as times rise with offsets, so the cost hardly depends on the tenant's size.
 CREATE FUNCTION eventloom._tenant_size(
     tenant text, OUT events bigint, OUT estimated_bytes bigint, OUT recent_events bigint, OUT last_event_at timestamptz
 )
     LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
     SET enable_sort = off SET jit = off AS $$
+DECLARE
+    last_old bigint := 0;
+    first_recent bigint;
+    middle bigint := 1;
 BEGIN
     SELECT coalesce(max(e.tenant_offset), 0), coalesce(max(e.tenant_offset) * avg(e.bytes), 0), max(e.recorded_at)
     INTO events, estimated_bytes, last_event_at
@@ -43,9 +48,17 @@ BEGIN
                  100 + coalesce(pg_column_size(e.data), 0) + pg_column_size(e.metadata) + pg_column_size(e.stream) AS bytes
           FROM eventloom.events e WHERE e.tenant = _tenant_size.tenant ORDER BY e.tenant_offset DESC LIMIT 100) e;
 
-    recent_events := events - coalesce((SELECT e.tenant_offset FROM eventloom.events e
-                                        WHERE e.tenant = _tenant_size.tenant AND e.recorded_at < now() - interval '1 day'
-                                        ORDER BY e.tenant_offset DESC LIMIT 1), 0);
+    first_recent := events + 1;
+    WHILE first_recent - last_old > 1 LOOP
+        IF (SELECT e.recorded_at >= now() - interval '24 hours' FROM eventloom.events e
+            WHERE e.tenant = _tenant_size.tenant AND e.tenant_offset = middle) THEN
+            first_recent := middle;
+        ELSE
+            last_old := middle;
+        END IF;
+        middle := (last_old + first_recent) / 2;
+    END LOOP;
+    recent_events := events - last_old;
 END
 $$;
 

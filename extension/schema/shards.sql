@@ -23,11 +23,14 @@ CREATE TABLE eventloom.shard_plan (
 COMMENT ON TABLE eventloom.shard_plan IS 'The shard, from 1, that the last report gave each tenant.';
 SELECT pg_extension_config_dump('eventloom.shard_plan', '');
 
--- Largest tenant first, each onto the shard that is lightest so far.
+-- Largest tenant first, each onto the shard where it adds least to the sum of the squared loads.
+-- Data and writes count separately, so that an archive is paired with a busy tenant.
 CREATE FUNCTION eventloom._plan_shards(shards integer) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    loads float8[] := array_fill(0, ARRAY[shards]);
+    data_loads float8[] := array_fill(0, ARRAY[shards]);
+    write_loads float8[] := data_loads;
+    members integer[] := array_fill(0, ARRAY[shards]);
     lightest integer;
     next record;
 BEGIN
@@ -38,9 +41,12 @@ BEGIN
                        FROM eventloom.tenant_stats s WHERE s.state IN ('provisioning', 'active', 'suspended')) shares
         ORDER BY data_share + write_share DESC, tenant
     LOOP
-        lightest := array_position(loads, (SELECT min(load) FROM unnest(loads) load));
-        -- The last term makes empty tenants take turns.
-        loads[lightest] := loads[lightest] + next.data_share + next.write_share + 1e-9;
+        SELECT s.shard INTO lightest
+        FROM unnest(data_loads, write_loads, members) WITH ORDINALITY s (data, writes, tenants, shard)
+        ORDER BY s.data * next.data_share + s.writes * next.write_share, s.tenants, s.shard LIMIT 1;
+        data_loads[lightest] := data_loads[lightest] + next.data_share;
+        write_loads[lightest] := write_loads[lightest] + next.write_share;
+        members[lightest] := members[lightest] + 1;
         INSERT INTO eventloom.shard_plan VALUES (next.tenant, lightest, next.data_share, next.write_share);
     END LOOP;
 END
@@ -62,11 +68,11 @@ BEGIN
 
     report.shards := shards;
     report.reported_at := clock_timestamp();
-    SELECT array_agg(s.data ORDER BY s.shard), array_agg(s.writes ORDER BY s.shard),
+    SELECT array_agg(round(s.data, 3) ORDER BY s.shard), array_agg(round(s.writes, 3) ORDER BY s.shard),
            max(greatest(s.data, s.writes)), sum(s.tenants)
     INTO report.data_shares, report.write_shares, heaviest, report.tenants
-    FROM (SELECT n AS shard, count(p.tenant) AS tenants, round(coalesce(sum(p.data_share), 0)::numeric, 3) AS data,
-                 round(coalesce(sum(p.write_share), 0)::numeric, 3) AS writes
+    FROM (SELECT n AS shard, count(p.tenant) AS tenants, coalesce(sum(p.data_share), 0)::numeric AS data,
+                 coalesce(sum(p.write_share), 0)::numeric AS writes
           FROM generate_series(1, shards) n LEFT JOIN eventloom.shard_plan p ON p.shard = n GROUP BY n) s;
     SELECT p.tenant, round(greatest(p.data_share, p.write_share)::numeric, 3) INTO report.largest_tenant, report.largest_share
     FROM eventloom.shard_plan p ORDER BY greatest(p.data_share, p.write_share) DESC, p.tenant LIMIT 1;
