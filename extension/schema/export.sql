@@ -11,7 +11,8 @@ DECLARE
     part text[];
     part_count bigint;
 BEGIN
-    PERFORM eventloom._require_state(tenant, '{provisioning, active, suspended, moved}');
+    -- What a move has left here is stale, and may be partly discarded.
+    PERFORM eventloom._require_state(tenant, '{provisioning, active, suspended}');
     RETURN NEXT record;
 
     -- A STABLE function reads everything with one snapshot.
@@ -51,26 +52,30 @@ BEGIN
 END
 $$;
 
--- Compares an export with its own trailer, and returns its header. The query selects its records.
+-- Compares an export with its own trailer, and returns its header with the trailer's
+-- counts and checksum. The query selects its records.
 CREATE FUNCTION eventloom._verify_export(query text) RETURNS jsonb
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     counts jsonb;
+    total bigint;
     checksum numeric;
     header jsonb;
     trailer jsonb;
     kind text;
     stated jsonb;
 BEGIN
+    -- No GROUP BY: the planner cannot know that there are few kinds, and may sort the whole export.
     EXECUTE format($query$
-        SELECT coalesce(jsonb_object_agg(kind, records), '{}'), sum(digests) FILTER (WHERE kind <> 'trailer'),
-               min(sample) FILTER (WHERE kind = 'header'), min(sample) FILTER (WHERE kind = 'trailer')
-        FROM (SELECT CASE WHEN r ->> 'kind' = ANY ('{header, event, snapshot, checkpoint, positions, trailer}')
-                          THEN r ->> 'kind' ELSE 'unknown' END AS kind,
-                     count(*) AS records, sum(eventloom._digest(r)) AS digests,
-                     min(r::text) FILTER (WHERE r ->> 'kind' IN ('header', 'trailer')) AS sample
-              FROM (%s) s (r) GROUP BY 1) kinds$query$, query)
-    INTO counts, checksum, header, trailer;
+        SELECT jsonb_build_object(
+                   'header', count(*) FILTER (WHERE kind = 'header'), 'trailer', count(*) FILTER (WHERE kind = 'trailer'),
+                   'event', count(*) FILTER (WHERE kind = 'event'), 'snapshot', count(*) FILTER (WHERE kind = 'snapshot'),
+                   'checkpoint', count(*) FILTER (WHERE kind = 'checkpoint'),
+                   'positions', count(*) FILTER (WHERE kind = 'positions')),
+               count(*), sum(eventloom._digest(r)) FILTER (WHERE kind <> 'trailer'),
+               min(r::text) FILTER (WHERE kind = 'header'), min(r::text) FILTER (WHERE kind = 'trailer')
+        FROM (SELECT r, r ->> 'kind' AS kind FROM (%s) s (r) OFFSET 0) records$query$, query)
+    INTO counts, total, checksum, header, trailer;
 
     IF header IS NULL THEN
         PERFORM eventloom._refuse_export('it has no header');
@@ -80,21 +85,21 @@ BEGIN
         PERFORM eventloom._refuse_export('it has no trailer, so it is truncated');
     ELSIF counts -> 'header' <> '1' OR counts -> 'trailer' <> '1' THEN
         PERFORM eventloom._refuse_export('it has several headers or trailers, so it is repeated or mixed with another');
-    ELSIF counts ? 'unknown' THEN
+    ELSIF total > (SELECT sum(c.value::bigint) FROM jsonb_each(counts) c) THEN
         PERFORM eventloom._refuse_export('it has rows that are not export records');
     END IF;
     FOREACH kind IN ARRAY '{event, snapshot, checkpoint, positions}'::text[] LOOP
         stated := trailer -> 'counts' -> kind;
-        IF stated IS DISTINCT FROM coalesce(counts -> kind, '0') THEN
+        IF stated IS DISTINCT FROM counts -> kind THEN
             PERFORM eventloom._refuse_export(format('it has %s %s records and its trailer counts %s, so it is %s',
-                coalesce(counts -> kind, '0'), kind, left(stated::text, 20),
+                counts -> kind, kind, left(stated::text, 20),
                 CASE WHEN counts -> kind > stated THEN 'partly repeated' ELSE 'truncated' END));
         END IF;
     END LOOP;
     IF trailer ->> 'checksum' IS DISTINCT FROM checksum::text THEN
         PERFORM eventloom._refuse_export('its checksum does not match, so it has been edited');
     END IF;
-    RETURN header || jsonb_build_object('counts', trailer -> 'counts');
+    RETURN header || jsonb_build_object('counts', trailer -> 'counts', 'checksum', checksum::text);
 END
 $$;
 
@@ -120,8 +125,12 @@ BEGIN
           FROM eventloom.events e WHERE e.tenant = tenant
           WINDOW stream AS (PARTITION BY e.stream ORDER BY e.stream_version)) e;
     IF events <> head OR to_jsonb(events) <> header -> 'counts' -> 'event' OR faults > 0
-       OR EXISTS (SELECT FROM eventloom.checkpoints c WHERE c.tenant = tenant AND c.tenant_offset NOT BETWEEN 0 AND head) THEN
-        PERFORM eventloom._refuse_export('it has a gap, a malformed event or a checkpoint beyond the head');
+       OR EXISTS (SELECT FROM eventloom.checkpoints c WHERE c.tenant = tenant AND c.tenant_offset NOT BETWEEN 0 AND head)
+       OR EXISTS (SELECT FROM eventloom.snapshots s
+                  WHERE s.tenant = tenant
+                    AND NOT EXISTS (SELECT FROM eventloom.events e
+                                    WHERE (e.tenant, e.stream, e.stream_version) = (tenant, s.stream, s.stream_version))) THEN
+        PERFORM eventloom._refuse_export('it has a gap, a malformed event, or a checkpoint or snapshot beyond its events');
     END IF;
     PERFORM eventloom._audit('import_tenant', tenant, header - 'kind');
     RETURN events;
@@ -139,6 +148,7 @@ DECLARE
     record jsonb;
     batch jsonb[] := '{}'::jsonb[];
     batch_bytes bigint := 0;
+    checksum numeric := 0;
 BEGIN
     PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._check_given(source, 'source');
     IF cardinality(columns) <> 1 THEN
@@ -156,6 +166,8 @@ BEGIN
     BEGIN
         -- Concatenation unpacks a compressed record, so that its true size counts.
         FOR record IN EXECUTE format('SELECT r || ''{}'' FROM (%s) s (r)', query) LOOP
+            CONTINUE WHEN record ->> 'kind' = 'trailer';
+            checksum := checksum + eventloom._digest(record);
             batch := batch || record;
             batch_bytes := batch_bytes + pg_column_size(record);
             IF batch_bytes > 1000000 THEN
@@ -165,9 +177,12 @@ BEGIN
             END IF;
         END LOOP;
         PERFORM eventloom._store_records(tenant, batch);
-    EXCEPTION WHEN data_exception OR not_null_violation THEN
-        PERFORM eventloom._refuse_export(format('a record is malformed (SQLSTATE %s)', SQLSTATE));
+    EXCEPTION WHEN data_exception OR not_null_violation OR unique_violation THEN
+        PERFORM eventloom._refuse_export(format('a record is malformed or collides with another (SQLSTATE %s)', SQLSTATE));
     END;
+    IF checksum::text <> header ->> 'checksum' THEN
+        PERFORM eventloom._refuse_export('its source changed while it was being read');
+    END IF;
     RETURN eventloom._end_import(tenant, header);
 END
 $$;

@@ -42,12 +42,14 @@ EXCEPTION WHEN invalid_parameter_value THEN
     RETURN SQLERRM;
 END $$;
 -- As an edit that also corrects the trailer would leave it.
-CREATE FUNCTION public.resealed(change text) RETURNS text LANGUAGE sql AS $$
-    SELECT format('WITH body AS (SELECT CASE WHEN record ->> ''kind'' = ''event'' AND record -> ''tenant_offset'' = ''7''
-                                             THEN record || %L ELSE record END AS r FROM exported WHERE record ->> ''kind'' <> ''trailer'')
-                   TABLE body UNION ALL SELECT record || jsonb_build_object(''checksum'', (SELECT sum(_digest(r))::text FROM body))
-                   FROM exported WHERE record ->> ''kind'' = ''trailer''', change)
+CREATE FUNCTION public.resealed(change text, kind text DEFAULT 'event') RETURNS text LANGUAGE sql AS $$
+    SELECT format($query$
+        WITH body AS (SELECT CASE WHEN record ->> 'kind' = %1$L AND (%1$L <> 'event' OR record -> 'tenant_offset' = '7')
+                                  THEN record || %2$L ELSE record END AS r FROM exported WHERE record ->> 'kind' <> 'trailer')
+        TABLE body UNION ALL SELECT record || jsonb_build_object('checksum', (SELECT sum(_digest(r))::text FROM body))
+        FROM exported WHERE record ->> 'kind' = 'trailer'$query$, kind, change)
 $$;
+CREATE SEQUENCE public.passes;
 SELECT matches(refusal(records), cause, cause) FROM (VALUES
     ($$SELECT record FROM exported WHERE false$$, 'no header'),
     ($$SELECT record FROM exported WHERE record ->> 'kind' <> 'trailer'$$, 'no trailer, so it is truncated'),
@@ -59,7 +61,10 @@ SELECT matches(refusal(records), cause, cause) FROM (VALUES
     ($$SELECT record FROM exported UNION ALL VALUES ('[1]'::jsonb)$$, 'not export records'),
     ($$SELECT record::text FROM exported$$, 'exactly one jsonb column'),
     (resealed('{"tenant_offset": 9999}'), 'gap'), (resealed('{"stream": "other"}'), 'gap'),
-    (resealed('{"event_id": "?"}'), 'malformed')) v (records, cause);
+    (resealed('{"event_id": "?"}'), 'malformed'), (resealed('{"tenant_offset": 8}'), 'collides'),
+    (resealed('{"stream": "late"}', 'snapshot'), 'snapshot beyond'), (resealed('{"tenant_offset": 9999}', 'checkpoint'), 'checkpoint'),
+    ($$SELECT replace(record::text, '1.50', CASE WHEN (SELECT nextval('passes')) = 1 THEN '1.50' ELSE '1.51' END)::jsonb
+       FROM exported$$, 'changed while it was being read')) v (records, cause);
 SELECT is_empty($$SELECT tenant FROM tenants WHERE tenant = 'refused' UNION ALL SELECT tenant FROM events WHERE tenant = 'refused'$$,
                 'a refused export leaves nothing');
 
@@ -69,6 +74,9 @@ FROM unnest('{twice, a, b}'::text[]) t;
 CREATE TABLE public.private AS SELECT record FROM exported;
 SELECT is(outcome('boss', NULL, $$SELECT import_tenant('c', 'private')$$), '42501', 'the source is read with the caller''s rights');
 SELECT is(outcome('app', 'a', $$SELECT export_tenant('a')$$), '42501', 'exports are for administrators');
+
+SELECT _fence('b');
+SELECT is(outcome('boss', NULL, $$SELECT export_tenant('b')$$), 'LM005', 'the copy that a move leaves is not exported');
 
 -- Restoring a tenant in place
 SELECT suspend_tenant('a'), decide_retention('a', 'delete', 'restore');

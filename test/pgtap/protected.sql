@@ -50,6 +50,10 @@ COPY notes TO STDOUT;
 \o
 \set tenants_copied `cut -f1 :'copied' | sort -u; rm :'copied'`
 SELECT is(:'tenants_copied'::text, 'a', 'COPY TO gives only the tenant''s rows');
+\set ON_ERROR_STOP off
+\copy notes FROM /dev/null
+\set ON_ERROR_STOP on
+SELECT is(:'LAST_ERROR_MESSAGE'::text, 'COPY FROM not supported with row-level security', 'COPY FROM cannot write around it');
 
 SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0;
 SET parallel_leader_participation = off; SET enable_indexscan = off; SET enable_bitmapscan = off; SET enable_indexonlyscan = off;
