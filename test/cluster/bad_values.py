@@ -17,8 +17,9 @@ DOCUMENTS = {
 }
 
 PLAUSIBLE_BY_NAME = {
-    "tenant": ["acme"] * 6 + ["resting", "fresh"], "stream": ["s", "new"], "expected": ["any"],
-    "name": ["outbox", "outbox", "copy", "other"], "handler": ["public.handle"],
+    "tenant": ["acme"] * 9 + ["resting", "leaving", "fresh"], "stream": ["s", "new"],
+    "expected": ["any"], "name": ["outbox"] * 3 + ["copy", "stuck", "stuck", "inline", "other"],
+    "version": ["1"] * 5 + ["2"], "handler": ["public.handle"],
     "mode": ["async", "inline"], "decision": ["delete", "retain"], "tenant_column": ["tenant"],
     "table": ["orders", "parted"], "source": ["old_events", "exported"], "key": ["orders_code_key"],
     "role": ["eventloom_reader"], "from_offset": ["0"], "token": [None, "1"], "exclude": ["{code}"],

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
+import bad_values
+
 SETUP = """
 CREATE TABLE orders (tenant text NOT NULL, id int, code text UNIQUE, PRIMARY KEY (tenant, id));
 CREATE TABLE parted (tenant uuid, id int, PRIMARY KEY (tenant, id)) PARTITION BY HASH (id);
@@ -18,17 +20,21 @@ CREATE MATERIALIZED VIEW frozen AS SELECT * FROM failing WITH NO DATA;
 CREATE TABLE old_events (position bigint, stream text, type text, data text, metadata jsonb,
                          tags text[], event_id text, recorded_at timestamptz);
 CREATE FUNCTION handle(eventloom.envelope) RETURNS void LANGUAGE sql AS '';
+CREATE FUNCTION fail(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS
+    $$ BEGIN RAISE 'cannot handle %', e.data; END $$;
 
 SELECT eventloom.enable_multi_tenancy();
-SELECT eventloom.create_tenant(t) FROM unnest('{acme, globex, resting, gone}'::text[]) t;
+SELECT eventloom.create_tenant(t) FROM unnest('{acme, globex, resting, leaving, gone}'::text[]) t;
 SELECT eventloom.append(eventloom.set_tenant('acme'), 's', 0, 'first',
                         '[{"type": "A", "tags": ["t"]}, {"type": "B", "tags": ["t", "u"]}]');
 SELECT eventloom.save_snapshot('s', 1, '{}');
 SELECT eventloom.create_projection('outbox', 1, mode => 'external'),
-       eventloom.create_projection('copy', 1, 'public.handle');
+       eventloom.create_projection('copy', 1, 'public.handle'),
+       eventloom.create_projection('stuck', 1, 'public.fail'),
+       eventloom.create_projection('inline', 1, 'public.handle', 'inline');
 SELECT eventloom.save_checkpoint('outbox', 1, 0, 0);
-SELECT eventloom.suspend_tenant(t) FROM unnest('{resting, gone}'::text[]) t;
-SELECT eventloom.decide_retention('gone', 'delete', 'left');
+SELECT eventloom.suspend_tenant(t) FROM unnest('{resting, leaving, gone}'::text[]) t;
+SELECT eventloom.decide_retention(t, 'delete', 'left') FROM unnest('{leaving, gone}'::text[]) t;
 CREATE TABLE exported (record jsonb);
 """
 
@@ -65,6 +71,16 @@ class Routine:
                     sql.SQL(f"pg_catalog.{sql_type}" if sql_type in BY_SEARCH_PATH else sql_type))
                 for name, sql_type in arguments))
 
+    def plausible_call(self, random, **choices):
+        """A statement and its values. Keywords give the choices for arguments of that name."""
+        types = ["text" if name.startswith("any") else name for name in self.types]
+        arguments = list(zip(self.names, types))
+        if random.random() < 0.5 and "timeout" not in self.names:
+            del arguments[len(arguments) - self.defaults:]
+        return self.call(arguments), [
+            random.choice(choices[name]) if name in choices
+            else bad_values.plausible(random, name, sql_type) for name, sql_type in arguments]
+
 
 def all_routines(db):
     return [Routine(*row) for row in db.execute(ROUTINES)]
@@ -76,4 +92,11 @@ def furnish(db):
     db.execute("GRANT CREATE ON SCHEMA public TO eventloom_reader")
     db.execute(SETUP, user=owner)
     db.execute("CALL eventloom.delete_tenant('gone')", user=owner)
+    run_projections(db)
     return owner
+
+
+def run_projections(db):
+    """The projection `stuck` pauses at each tenant's first event."""
+    with db.connect(options="-c eventloom.projection_attempts=1") as conn:
+        conn.execute("CALL eventloom.run_projections()")

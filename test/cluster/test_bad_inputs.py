@@ -118,12 +118,16 @@ class Fuzzer:
 
 def test_bad_inputs_are_refused_in_an_orderly_way(db, soak, report):
     fuzzer = Fuzzer(db, os.environ.get("SEED", "1"))
-    fuzzer.run(130_000 if soak else 4000)
+    fuzzer.run(135_000 if soak else 4000)
     assert not fuzzer.internal_errors, "\n".join(fuzzer.internal_errors.values())
 
     totals = sum(fuzzer.outcomes.values(), Counter())
     assert set(fuzzer.outcomes) == {routine.name for routine in fuzzer.routines}
     assert totals["42883"] < totals.total() / 50, "the calls should reach the routines"
     assert totals.total() / 10 < totals["ok"] < totals.total() * 0.9
+    if soak:
+        assert fuzzer.hostile_calls >= 100_000
+        assert [name for name, outcomes in fuzzer.outcomes.items()
+                if not outcomes["ok"] and not name.startswith("_")] == []
     report(f"{totals.total()} calls of {len(fuzzer.routines)} routines, {fuzzer.hostile_calls} "
            f"with a hostile argument: {dict(totals.most_common())}")

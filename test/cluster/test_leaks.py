@@ -12,9 +12,8 @@ import psycopg
 import pytest
 from psycopg import sql
 
-import bad_values
 from harness import raises_sqlstate
-from routines import all_routines, furnish
+from routines import all_routines, furnish, run_projections
 
 # It shares names with the tenant acme, and has names that acme lacks.
 RIVAL = """
@@ -99,16 +98,9 @@ def answers(db, conn, tenants, rounds):
     """The answer to each routine, with seeded arguments, and to a SELECT from each relation."""
     chance, told = random.Random(1), {}
     for routine in all_routines(db) * rounds:
-        choices = {"tenant": tenants, "append_id": [None, "first", "theirs"]}
-        types = ["text" if name.startswith("any") else name for name in routine.types]
-        arguments = list(zip(routine.names, types))
-        if chance.random() < 0.5:
-            del arguments[len(arguments) - routine.defaults:]
-        values = [chance.choice(choices[name]) if name in choices
-                  else bad_values.plausible(chance, name, sql_type) for name, sql_type in arguments]
-        if "timeout" in routine.names and len(arguments) < len(types):
-            continue
-        told[routine.name, *values] = answer(conn, routine.call(arguments), values)
+        query, values = routine.plausible_call(chance, tenant=tenants,
+                                               append_id=[None, "first", "theirs"])
+        told[routine.name, *values] = answer(conn, query, values)
     for (name,) in db.execute("""SELECT relname FROM pg_class WHERE relkind IN ('r', 'v')
                                  AND relnamespace = 'eventloom'::regnamespace"""):
         told[name] = answer(conn, sql.SQL("TABLE eventloom.{}").format(sql.Identifier(name)))
@@ -127,7 +119,25 @@ def acme(db):
     role = db.create_role("eventloom_writer")
     db.execute("SELECT eventloom.grant_tenant('acme', %s)", [role])
     db.execute("SELECT eventloom.protect_table('orders'); GRANT ALL ON orders TO eventloom_writer")
+    db.execute("SELECT eventloom.capture_table('orders', 'order-')")
     return db.connect(role)
+
+
+def add_rival(db):
+    db.execute(RIVAL)
+
+
+def work_for_rival(db):
+    """One of its projections fails, and a consumer claims it."""
+    run_projections(db)
+    role = db.create_role("eventloom_reader")
+    db.execute("SELECT eventloom.grant_tenant('rival', %s)", [role])
+    assert db.value("SELECT tenant FROM eventloom.claim_tenant('outbox', 1, '1 hour')",
+                    user=role) == "rival"
+
+
+def suspend_rival(db):
+    db.execute("SELECT eventloom.suspend_tenant('rival')")
 
 
 @pytest.mark.parametrize("scope", ["", "acme", "rival"])
@@ -137,8 +147,8 @@ def test_no_answer_depends_on_another_tenant(db, acme, scope):
     alone = answers(db, acme, tenants, rounds=10)
     assert ("LM004" in alone["events"]) == (scope == "rival")
 
-    for change in (RIVAL, "SELECT eventloom.suspend_tenant('rival')"):
-        db.execute(change)
+    for change in (add_rival, work_for_rival, suspend_rival):
+        change(db)
         found = differences(alone, answers(db, acme, tenants, rounds=10))
         assert not found, found
 

@@ -1,15 +1,18 @@
 """Versions of the extension: released scripts upgrade to today's schema, and others are refused."""
 
 import difflib
+import random
 import re
 import shutil
 
+import psycopg
 import pytest
 
 from harness import ROOT, Installation, Server, Variant, raises_sqlstate
 from harness.build import PgConfig
 from harness.marks import runs_once
 from harness.store_contents import store_contents
+from routines import all_routines, furnish
 
 pytestmark = runs_once
 
@@ -165,3 +168,30 @@ def test_the_library_refuses_an_unknown_schema_version(reconnect, own_server, sc
             (db if reconnect else conn).execute(call)
         assert "ALTER EXTENSION eventloom UPDATE" in raised.error.diag.message_hint
     assert store_contents(db) == before
+
+
+def test_no_routine_writes_to_an_unknown_schema_version(own_server, scripts):
+    db = release_next(own_server, scripts, "", "ALTER TABLE eventloom.store RESET (fillfactor)")
+    owner = furnish(db)
+    db.execute("""INSERT INTO old_events VALUES (1, 'old', 'A', '{}');
+                  INSERT INTO exported SELECT eventloom.export_tenant('acme');
+                  SELECT eventloom.protect_table('parted');
+                  SELECT eventloom.capture_table('parted', 'part-');
+                  SELECT eventloom.declare_global_key('orders', 'orders_code_key', 'ours');
+                  ALTER EXTENSION eventloom UPDATE TO next""")
+    conn = db.connect(owner, options="-c eventloom.tenant=acme")
+    before = store_contents(db), catalog(db)
+    public = [routine for routine in all_routines(db) if not routine.name.startswith("_")]
+    chance, refusing, answering = random.Random(1), set(), set()
+    for routine in public * 30:
+        try:
+            conn.execute(*routine.plausible_call(chance))
+            answering.add(routine.name)
+        except psycopg.Error as error:
+            if "does not know schema version next" in str(error):
+                refusing.add(routine.name)
+    # These are plain SQL, and reach the library only when they have something to change.
+    assert answering == {"enable_multi_tenancy", "undeclare_global_key", "validate_tenancy"}
+    assert {routine.name for routine in public} - refusing == {
+        "enable_multi_tenancy", "validate_tenancy"}
+    assert (store_contents(db), catalog(db)) == before
