@@ -70,6 +70,18 @@ CREATE FUNCTION eventloom.save_checkpoint(
 COMMENT ON FUNCTION eventloom.save_checkpoint IS
     'Moves an external projection''s checkpoint if it is still at from_offset. With a token, it renews the lease.';
 
+-- Left to itself the planner expects an early match, and scans the table or the whole tenant for it.
+CREATE FUNCTION eventloom._has_event_of(tenant text, after bigint, types text[]) RETURNS boolean
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off
+    SET jit = off AS $$
+#variable_conflict use_variable
+BEGIN
+    PERFORM FROM eventloom.events e WHERE e.tenant = tenant AND e.tenant_offset > after AND e.type = ANY (types)
+    ORDER BY e.tenant_offset LIMIT 1;
+    RETURN FOUND;
+END
+$$;
+
 -- Among the tenants granted to a role; or all if that is NULL; or only one. Longest unclaimed first.
 CREATE FUNCTION eventloom._claim_tenant(name text, version integer, lease interval, role oid, only_tenant text)
     RETURNS TABLE (tenant text, checkpoint bigint, token bigint, lease_until timestamptz)
@@ -92,15 +104,14 @@ BEGIN
         head := eventloom._head(tenant);
         CONTINUE WHEN head <= checkpoint;
 
-        PERFORM eventloom._writable(tenant), eventloom._ensure_checkpoint(tenant, name, version);
+        PERFORM eventloom._writable(tenant), eventloom._ensure_checkpoint(tenant, name, version, wait => false);
         SELECT c.tenant_offset INTO checkpoint FROM eventloom.checkpoints c
         WHERE (c.tenant, c.name, c.version) = (tenant, name, version) AND c.tenant_offset < head
           AND (c.lease_until > clock_timestamp()) IS NOT TRUE
         FOR NO KEY UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;
 
-        IF types IS NULL OR EXISTS (SELECT FROM eventloom.events e
-                                    WHERE e.tenant = tenant AND e.tenant_offset > checkpoint AND e.type = ANY (types)) THEN
+        IF types IS NULL OR eventloom._has_event_of(tenant, checkpoint, types) THEN
             UPDATE eventloom.checkpoints c
             SET token = c.token + 1, claimed_at = clock_timestamp(), lease = lease, lease_until = clock_timestamp() + lease
             WHERE (c.tenant, c.name, c.version) = (tenant, name, version)

@@ -103,17 +103,28 @@ BEGIN
 END
 $$;
 
--- The lock on the projection keeps a drop from missing the new row.
-CREATE FUNCTION eventloom._ensure_checkpoint(tenant text, name text, version integer) RETURNS void
+-- False if another open transaction has announced that it creates this checkpoint.
+CREATE FUNCTION eventloom._announce_checkpoint(tenant text, name text, version integer) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_announce_checkpoint';
+
+-- Without `wait`, it leaves the row to whoever is creating it: SKIP LOCKED for an INSERT.
+CREATE FUNCTION eventloom._ensure_checkpoint(tenant text, name text, version integer, wait boolean) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
+DECLARE
+    first boolean;
 BEGIN
-    INSERT INTO eventloom.checkpoints (tenant, name, version)
-    SELECT tenant, p.name, p.version FROM eventloom.projections p
-    WHERE (p.name, p.version) = (name, version)
-      AND NOT EXISTS (SELECT FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version))
-    FOR KEY SHARE
-    ON CONFLICT DO NOTHING;
+    IF EXISTS (SELECT FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version)) THEN
+        RETURN;
+    END IF;
+    first := eventloom._announce_checkpoint(tenant, name, version);
+    IF first OR wait THEN
+        -- The lock on the projection keeps a drop from missing the new row.
+        INSERT INTO eventloom.checkpoints (tenant, name, version)
+        SELECT tenant, p.name, p.version FROM eventloom.projections p WHERE (p.name, p.version) = (name, version)
+        FOR KEY SHARE
+        ON CONFLICT DO NOTHING;
+    END IF;
 END
 $$;
 
@@ -200,7 +211,7 @@ DECLARE
 BEGIN
     PERFORM eventloom._writable(eventloom._check_name(tenant, 'tenant', 128));
     IF (eventloom._projection(name, version)).mode <> 'inline' THEN
-        PERFORM eventloom._ensure_checkpoint(tenant, name, version);
+        PERFORM eventloom._ensure_checkpoint(tenant, name, version, wait => true);
     END IF;
     SELECT * INTO checkpoint FROM eventloom.checkpoints c
     WHERE (c.tenant, c.name, c.version) = (tenant, name, version) FOR NO KEY UPDATE;

@@ -18,9 +18,11 @@ BEGIN
 END
 $$;
 
+-- In random order: a worker that has only short turns must not always begin with the same tenants.
 CREATE FUNCTION eventloom._lagging_tenants() RETURNS TABLE (tenant text, head bigint)
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT DISTINCT p.tenant, p.head FROM eventloom._progress p WHERE p.mode = 'async' AND p.state IN ('behind', 'retrying')
+    SELECT p.tenant, p.head FROM eventloom._progress p WHERE p.mode = 'async' AND p.state IN ('behind', 'retrying')
+    GROUP BY p.tenant, p.head ORDER BY random()
 $$;
 
 CREATE FUNCTION eventloom._lagging_projections(tenant text, target bigint)
@@ -42,7 +44,7 @@ CREATE FUNCTION eventloom._begin_batch(tenant text, name text, version integer) 
 BEGIN
     -- At the commit, a handler's deferred triggers would run with the runner's rights.
     SET CONSTRAINTS ALL IMMEDIATE;
-    PERFORM eventloom._ensure_checkpoint(tenant, name, version);
+    PERFORM eventloom._ensure_checkpoint(tenant, name, version, wait => false);
     RETURN (SELECT c.tenant_offset FROM eventloom.checkpoints c
             WHERE (c.tenant, c.name, c.version) = (tenant, name, version)
               AND (c.attempts = 0 OR c.retry_at <= clock_timestamp())

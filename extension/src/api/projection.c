@@ -24,6 +24,7 @@ PG_FUNCTION_INFO_V1(eventloom_create_projection);
 PG_FUNCTION_INFO_V1(eventloom_run_projections);
 PG_FUNCTION_INFO_V1(eventloom_projection_status);
 PG_FUNCTION_INFO_V1(eventloom_build_inline);
+PG_FUNCTION_INFO_V1(eventloom_announce_checkpoint);
 PG_FUNCTION_INFO_V1(eventloom_wake);
 
 #define STATUS_COLUMNS 14
@@ -132,6 +133,14 @@ eventloom_build_inline(PG_FUNCTION_ARGS)
 	if (projection != NULL && state != TENANT_MOVED && state != TENANT_DELETED)
 		inline_build(tenant, projection);
 	PG_RETURN_VOID();
+}
+
+/* _announce_checkpoint(tenant, name, version) */
+Datum
+eventloom_announce_checkpoint(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_BOOL(projections_announce_checkpoint(PG_GETARG_TEXT_PP(0), PG_GETARG_TEXT_PP(1),
+												   PG_GETARG_INT32(2)));
 }
 
 /* _wake(tenant) */

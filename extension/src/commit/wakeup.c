@@ -16,6 +16,7 @@
 #include "storage/latch.h"
 #include "storage/spin.h"
 #include "utils/builtins.h"
+#include "utils/guc.h"
 #include "utils/resowner.h"
 #include "utils/wait_event.h"
 
@@ -49,6 +50,8 @@ typedef struct Wakeups
 	uint64 ring_end;
 	RingEntry ring[RING_ENTRIES];
 } Wakeups;
+
+int wakeup_recheck_interval = 250;
 
 static Wakeups *shared;
 
@@ -173,6 +176,11 @@ on_resource_release(ResourceReleasePhase phase, bool is_commit, bool is_top_leve
 void
 wakeup_init(void)
 {
+	DefineCustomIntVariable("eventloom.wait_recheck_interval",
+							"How often a waiting session looks for commits that wake nobody.",
+							"These are COMMIT PREPARED and what replication brings.",
+							&wakeup_recheck_interval, 250, 1, 3600 * 1000, PGC_USERSET, GUC_UNIT_MS,
+							NULL, NULL, NULL);
 	RegisterResourceReleaseCallback(on_resource_release, NULL);
 }
 

@@ -17,6 +17,9 @@ typedef enum WakeupTopic
 
 extern void wakeup_init(void);
 
+/* In milliseconds: how often a waiting session looks again. */
+extern int wakeup_recheck_interval;
+
 /* For runners, a NULL tenant means all. */
 extern void wakeup_at_commit(WakeupTopic topic, const text *tenant);
 

@@ -126,6 +126,21 @@ row_tenant(const Capture *capture, Jsonb *row)
 	return checked_name(capture, as_text(value), "tenant", MAX_TENANT_BYTES);
 }
 
+/* A generated column that is not stored has no value in the row, and would seem to be NULL. */
+static Datum
+without_virtual_columns(Relation table, Datum document)
+{
+	for (int i = 0; i < RelationGetNumberOfAttributes(table); i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(RelationGetDescr(table), i);
+
+		if (column->attgenerated != '\0' && column->attgenerated != ATTRIBUTE_GENERATED_STORED)
+			document = DirectFunctionCall2(jsonb_delete, document,
+										   CStringGetTextDatum(NameStr(column->attname)));
+	}
+	return document;
+}
+
 static CapturedRow *
 capture_row(const Capture *capture, HeapTuple row)
 {
@@ -143,7 +158,8 @@ capture_row(const Capture *capture, HeapTuple row)
 	captured->tenant = row_tenant(capture, document);
 	captured->stream = row_stream(capture, document);
 	captured->columns = DatumGetJsonbP(DirectFunctionCall2(
-		jsonb_delete_array, PointerGetDatum(document), capture->excluded_columns));
+		jsonb_delete_array, without_virtual_columns(capture->table, PointerGetDatum(document)),
+		capture->excluded_columns));
 	return captured;
 }
 

@@ -2,17 +2,20 @@
  * runner.c
  *		Finds the tenants whose async projections lag, and gives each its turn.
  *
- * In each round every lagging tenant gets one short batch of each
- * projection, so a busy one cannot starve the rest. Commits name their tenants
+ * Lagging tenants queue for turns of one short batch of each projection, so
+ * a busy one cannot starve the rest. Commits name their tenants
  * through commit/wakeup.c. A sweep of all tenants finds what that misses, and
  * is repeated only as often as keeps it to a small share of the time.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "catalog/pg_extension.h"
+#include "commands/extension.h"
 #include "executor/spi.h"
 #include "lib/ilist.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -27,6 +30,9 @@
 
 #define MIN_SWEEP_INTERVAL USECS_PER_SEC
 #define SWEEP_INTERVAL_FACTOR 200
+
+/* A round that takes longer is left for the next to finish. */
+#define ROUND_MILLISECONDS 250
 
 /* After a round in which every tenant waited for a retry or for another runner. */
 #define STALL_MILLISECONDS 20
@@ -90,6 +96,21 @@ runner_begin_transaction(void)
 	PushActiveSnapshot(GetTransactionSnapshot());
 }
 
+/*
+ * DROP EXTENSION locks the extension and then its tables, in an order that would
+ * deadlock with a batch. With this lock it falls between two transactions.
+ */
+bool
+runner_lock_extension(void)
+{
+	Oid extension = get_extension_oid("eventloom", true);
+
+	if (!OidIsValid(extension))
+		return false;
+	LockDatabaseObject(ExtensionRelationId, extension, 0, AccessShareLock);
+	return get_extension_oid("eventloom", true) == extension;
+}
+
 void
 runner_commit(void)
 {
@@ -143,7 +164,8 @@ sweep(Runner *runner, bool set_targets)
 
 	runner->set_targets = set_targets;
 	runner_begin_transaction();
-	privileged_rows(&lagging, NULL, enqueue_lagging, runner);
+	if (runner_lock_extension())
+		privileged_rows(&lagging, NULL, enqueue_lagging, runner);
 	runner_commit();
 	end = GetCurrentTimestamp();
 	runner->next_sweep = end + Max(MIN_SWEEP_INTERVAL, (end - start) * SWEEP_INTERVAL_FACTOR);
@@ -173,8 +195,9 @@ take_turn(Runner *runner, const Turn *turn, bool *progress)
 	runner_begin_transaction();
 	MemoryContextSwitchTo(runner->turn_memory);
 	tenant = cstring_to_text(turn->tenant);
-	privileged_rows(&lagging, ARGUMENTS(TEXT_ARGUMENT(tenant), INT8_ARGUMENT(turn->target)),
-					list_lagging, &projections);
+	if (runner_lock_extension())
+		privileged_rows(&lagging, ARGUMENTS(TEXT_ARGUMENT(tenant), INT8_ARGUMENT(turn->target)),
+						list_lagging, &projections);
 	runner_commit();
 
 	foreach(cell, projections)
@@ -185,7 +208,9 @@ take_turn(Runner *runner, const Turn *turn, bool *progress)
 		if (projection->due)
 		{
 			runner_begin_transaction();
-			result = batch_run(tenant, projection->name, projection->version, turn->target);
+			result = runner_lock_extension()
+						 ? batch_run(tenant, projection->name, projection->version, turn->target)
+						 : BATCH_DONE;
 			runner_commit();
 		}
 		again |= result != BATCH_DONE;
@@ -198,21 +223,25 @@ void
 runner_round(Runner *runner)
 {
 	bool progress = false;
-	dlist_mutable_iter place;
+	TimestampTz deadline;
 
 	if (!wakeup_read_tenants(&runner->wakeup_position, enqueue_woken, runner) ||
 		GetCurrentTimestamp() >= runner->next_sweep)
 		sweep(runner, false);
 
-	dlist_foreach_modify(place, &runner->queue)
+	deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), ROUND_MILLISECONDS);
+	for (int64 left = hash_get_num_entries(runner->turns);
+		 left > 0 && GetCurrentTimestamp() < deadline; left--)
 	{
-		Turn *turn = dlist_container(Turn, link, place.cur);
+		Turn *turn = dlist_container(Turn, link, dlist_pop_head_node(&runner->queue));
 
 		CHECK_FOR_INTERRUPTS();
 		if (take_turn(runner, turn, &progress))
+		{
+			dlist_push_tail(&runner->queue, &turn->link);
 			continue;
+		}
 		runner->awaited -= turn->target != NO_TARGET;
-		dlist_delete(&turn->link);
 		hash_search(runner->turns, turn->tenant, HASH_REMOVE, NULL);
 	}
 	if (!progress && !runner_is_idle(runner))

@@ -13,7 +13,7 @@ typedef struct Runner Runner;
 /* It lives in the current memory context, which must outlast commits. */
 extern Runner *runner_create(void);
 
-/* Looks for work, then gives each lagging tenant one batch of each projection. */
+/* Looks for work, then gives the lagging tenants a turn each, or as many as a moment allows. */
 extern void runner_round(Runner *runner);
 
 extern bool runner_is_idle(const Runner *runner);
@@ -24,5 +24,8 @@ extern void runner_catch_up(Runner *runner);
 /* Encloses other work in a READ COMMITTED transaction of the runner's. */
 extern void runner_begin_transaction(void);
 extern void runner_commit(void);
+
+/* Keeps the extension from being dropped in this transaction. False if it is gone. */
+extern bool runner_lock_extension(void);
 
 #endif

@@ -18,9 +18,8 @@
 #include "storage/event_reader.h"
 #include "storage/privileged.h"
 
-/* For the commits that wake nobody. On a standby that is all of them. */
-#define POLL_MILLISECONDS 250
-#define STANDBY_POLL_MILLISECONDS 20
+/* No commit wakes anybody there. */
+#define STANDBY_RECHECK_MILLISECONDS 20
 
 typedef struct Wait
 {
@@ -62,8 +61,9 @@ wait_until(bool (*is_over)(Wait *wait), Wait *wait, WakeupTopic topic, long mill
 			refuse_pointless("this transaction has appended, and holds the tenant's lock",
 							 "Commit first.");
 		MemoryContextReset(work);
-		wakeup_sleep(ticket, Min(left, RecoveryInProgress() ? STANDBY_POLL_MILLISECONDS
-															: POLL_MILLISECONDS));
+		if (RecoveryInProgress())
+			left = Min(left, STANDBY_RECHECK_MILLISECONDS);
+		wakeup_sleep(ticket, Min(left, wakeup_recheck_interval));
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);

@@ -5,6 +5,8 @@
 #include "postgres.h"
 
 #include "access/table.h"
+#include "miscadmin.h"
+#include "storage/lock.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 
@@ -12,6 +14,12 @@
 #include "storage/cursor.h"
 #include "storage/event.h"
 #include "storage/projections.h"
+
+/* Few enough that one transaction cannot exhaust the lock table. */
+#define CHECKPOINT_LOCKS 1024
+
+/* Beside those of the pg_advisory functions and of storage/fence.c. */
+#define CHECKPOINT_LOCK_SPACE 0x4c43
 
 enum
 {
@@ -100,4 +108,14 @@ projections_exist(ProjectionMode mode)
 		generation = seen;
 	}
 	return exist[mode];
+}
+
+bool
+projections_announce_checkpoint(const text *tenant, const text *name, int32 version)
+{
+	uint32 hash = hash_combine(name_hash(tenant), name_hash(name)) + (uint32) version;
+	LOCKTAG tag;
+
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, 0, hash % CHECKPOINT_LOCKS, CHECKPOINT_LOCK_SPACE);
+	return LockAcquire(&tag, ExclusiveLock, false, true) != LOCKACQUIRE_NOT_AVAIL;
 }

@@ -32,4 +32,10 @@ extern bool projections_exist(ProjectionMode mode);
 extern List *projections_list(ProjectionMode mode);
 extern Projection *projections_find(ProjectionMode mode, const text *name, int32 version);
 
+/*
+ * Tells others, until the transaction ends, that it creates this checkpoint. Never
+ * waits. False if another has said so of this one or, rarely, of one that hashes alike.
+ */
+extern bool projections_announce_checkpoint(const text *tenant, const text *name, int32 version);
+
 #endif

@@ -16,6 +16,7 @@
 #include "catalog/pg_database.h"
 #include "miscadmin.h"
 #include "postmaster/interrupt.h"
+#include "storage/ipc.h"
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
 #include "utils/hsearch.h"
@@ -191,6 +192,19 @@ assign_workers(void)
 	list_free(due);
 }
 
+/* The next launcher would not know of them, and would start a second set. */
+static void
+stop_workers(int code, Datum arg)
+{
+	HASH_SEQ_STATUS scan;
+	Database *database;
+
+	hash_seq_init(&scan, databases);
+	while ((database = hash_seq_search(&scan)) != NULL)
+		if (database->worker != NULL)
+			TerminateBackgroundWorker(database->worker);
+}
+
 void
 eventloom_launcher_main(Datum arg)
 {
@@ -201,6 +215,7 @@ eventloom_launcher_main(Datum arg)
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
 	databases = hash_create("eventloom databases", 64, &table, HASH_ELEM | HASH_BLOBS);
+	before_shmem_exit(stop_workers, (Datum) 0);
 
 	for (;;)
 	{

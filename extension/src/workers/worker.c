@@ -9,7 +9,6 @@
 #include "postgres.h"
 
 #include "catalog/pg_database.h"
-#include "commands/extension.h"
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "postmaster/interrupt.h"
@@ -91,7 +90,7 @@ should_stay(bool woken)
 
 	runner_begin_transaction();
 	stay =
-		OidIsValid(get_extension_oid("eventloom", true)) &&
+		runner_lock_extension() &&
 		DatumGetBool(privileged_value(&needed, ARGUMENTS({BOOLOID, BoolGetDatum(woken)})).value) &&
 		!database_is_wanted();
 	if (stay)
@@ -145,6 +144,9 @@ eventloom_worker_main(Datum database)
 	pqsignal(WORKER_LEAVE_SIGNAL, on_leave_signal);
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnectionByOid(DatumGetObjectId(database), InvalidOid, 0);
+
+	/* That default is for clients, which can override it and append. */
+	SetConfigOption("default_transaction_read_only", "off", PGC_USERSET, PGC_S_OVERRIDE);
 	if (!should_stay(MyBgworkerEntry->bgw_extra[0] != 0))
 		return;
 
