@@ -2,11 +2,14 @@
 SELECT no_plan();
 \ir support/two_tenants.sql
 
-CREATE FUNCTION public.news(tenant text) RETURNS text LANGUAGE sql AS $$
-    SELECT string_agg(concat_ws(' ', stream, type, data), E'\n' ORDER BY tenant_offset)
-    FROM read_log(checkpoint('seen', 1, set_tenant(tenant)), tenant => set_tenant(tenant))
-    HAVING save_checkpoint('seen', 1, checkpoint('seen', 1, set_tenant(tenant)), head_offset(set_tenant(tenant))) >= 0
-$$;
+-- The tenant's events since the last call.
+CREATE FUNCTION public.news(whose text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    seen bigint := checkpoint('seen', 1, set_tenant(whose));
+BEGIN
+    PERFORM save_checkpoint('seen', 1, seen, head_offset());
+    RETURN (SELECT string_agg(concat_ws(' ', stream, type, data), E'\n' ORDER BY tenant_offset) FROM read_log(seen));
+END $$;
 SELECT create_projection('seen', 1, mode => 'external');
 
 SET ROLE boss;
@@ -66,6 +69,24 @@ SELECT is(outcome('app', NULL, 'INSERT INTO plain VALUES (2)'), 'LM003', 'there 
 SELECT is(outcome('app', 'a', $$INSERT INTO plain VALUES (2); SET LOCAL eventloom.tenant = b$$), 'LM004', 'and it must not change');
 SELECT is(ARRAY[news('a'), news('b')], ARRAY[NULL, 'p1 RowInserted {"new": {"id": 1}}'], 'so no event goes to the wrong tenant');
 TRUNCATE plain;
+
+-- Values that are not simply in the row: out of line, from a later default, or generated.
+CREATE TABLE public.documents (id int PRIMARY KEY, tenant text DEFAULT 'a', body text);
+ALTER TABLE documents ALTER body SET STORAGE EXTERNAL;
+INSERT INTO documents VALUES (1, 'a', repeat('x', 100000));
+ALTER TABLE documents ADD later int DEFAULT 7;
+SELECT capture_table('documents', 'd', 'tenant');
+DELETE FROM documents;
+SELECT ok(news('a') = format('d1 RowDeleted {"old": {"id": 1, "body": "%s", "later": 7, "tenant": "a"}}', repeat('x', 100000)),
+          'a deleted row is captured whole');
+ALTER TABLE documents DROP body, ADD stored int GENERATED ALWAYS AS (id * 2) STORED;
+SELECT current_setting('server_version_num')::int >= 180000 AS has_virtual_columns \gset
+\if :has_virtual_columns
+ALTER TABLE documents ADD computed int GENERATED ALWAYS AS (id * 3) VIRTUAL;
+\endif
+INSERT INTO documents VALUES (2);
+SELECT is(news('a'), 'd2 RowInserted {"new": {"id": 2, "later": 7, "stored": 4, "tenant": "a"}}',
+          'stored generated columns are captured; virtual ones are left out');
 
 SELECT is(outcome(role, NULL, format('SELECT capture_table(%s)', arguments)), wanted, arguments) FROM (VALUES
     ('boss', $$'keyless', 'k'$$, '22023'), ('boss', $$'plain', ''$$, '22023'), ('boss', $$'plain', 'p', 'org'$$, '42703'),

@@ -1,0 +1,72 @@
+"""Captured tables under concurrent writers, and in a restored database."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+from read_model import RUN, SCHEMA, add_tenants, matches_log, status
+
+ACCOUNTS = """
+    CREATE TABLE accounts (org text, id int, gone int, balance int, pin text, PRIMARY KEY (org, id));
+    ALTER TABLE accounts DROP gone;
+    SELECT eventloom.capture_table('accounts', 'account-', 'org', '{pin}');
+    INSERT INTO accounts SELECT 'a', id, 0, 'hush' FROM generate_series(1, 5) id"""
+
+
+def test_concurrent_changes_form_an_unbroken_history_of_each_row(db):
+    add_tenants(db, "a")
+    db.execute(ACCOUNTS)
+
+    def transfer(seed):
+        choices = random.Random(seed)
+        with db.connect() as conn:
+            for _ in range(50):
+                with conn.transaction(force_rollback=choices.random() < 0.2):
+                    for account in sorted(choices.sample(range(1, 6), 2)):
+                        conn.execute("UPDATE accounts SET balance = balance + %s WHERE id = %s",
+                                     [choices.randint(1, 9), account])
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(transfer, range(6)))
+
+    rows = {}
+    events = db.execute("SELECT stream, data FROM eventloom.events ORDER BY tenant_offset")
+    for stream, data in events:
+        assert data.get("old") == rows.get(stream)
+        rows[stream] = data["new"]
+    assert len(events) > 400
+    assert rows == dict(db.execute("SELECT 'account-' || id, to_jsonb(a) - 'pin' FROM accounts a"))
+
+
+def test_a_capture_survives_dump_and_restore(db, server):
+    add_tenants(db, "a")
+    db.execute(ACCOUNTS)
+    copy = server.create_database(extension=False)
+    copy.psql(server.run("pg_dump", db.name).stdout)
+    copy.execute("UPDATE accounts SET balance = 1 WHERE id = 2")
+    assert copy.execute("""SELECT stream, stream_version, data -> 'new' FROM eventloom.events
+                           WHERE tenant_offset > 5""") == [
+        ("account-2", 2, {"org": "a", "id": 2, "balance": 1})]
+
+    copy.execute("SELECT eventloom.uncapture_table('accounts'); DELETE FROM accounts")
+    assert copy.value("SELECT count(*) FROM eventloom.events") == 6
+    copy.drop()
+
+
+def test_projections_handle_captured_events(db):
+    add_tenants(db, "a")
+    db.execute(SCHEMA)
+    db.execute("SELECT eventloom.drop_projection('totals', 1),"
+               "eventloom.create_projection('totals', 2, 'total', 'inline')")
+    db.execute(ACCOUNTS)
+    assert status(db, "a") == (5, "current") and matches_log(db)
+
+
+def test_an_async_handler_can_write_to_a_captured_table(db):
+    add_tenants(db, "a")
+    db.execute(ACCOUNTS)
+    db.execute("""
+        CREATE FUNCTION welcome(e eventloom.envelope) RETURNS void LANGUAGE sql AS
+            $$ UPDATE accounts SET balance = 10 WHERE id = (e.data #> '{new, id}')::int $$;
+        SELECT eventloom.create_projection('welcome', 1, 'welcome', types => '{RowInserted}')""")
+    db.execute(RUN)
+    assert db.value("SELECT count(*) FROM eventloom.events WHERE type = 'RowUpdated'") == 5
