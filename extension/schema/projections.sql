@@ -273,4 +273,4 @@ BEGIN
 END
 $$;
 COMMENT ON FUNCTION eventloom.replay_projection IS
-    'Has a projection handle a tenant''s log again from the start. Clear its tables in the same transaction.';
+    'Has a projection handle a tenant''s log again from the start. It clears no table.';

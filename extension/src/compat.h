@@ -35,12 +35,6 @@
 #define TransamVariables ShmemVariableCache
 #endif
 
-#if PG_VERSION_NUM >= 170000
-#define compat_is_background_worker() AmBackgroundWorkerProcess()
-#else
-#define compat_is_background_worker() IsBackgroundWorker
-#endif
-
 #if PG_VERSION_NUM >= 180000
 #define compat_index_beginscan(table, index, snapshot, key_count) \
 	index_beginscan(table, index, snapshot, NULL, key_count, 0)

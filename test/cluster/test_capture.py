@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+from harness import raises_sqlstate
 from read_model import RUN, SCHEMA, add_tenants, matches_log, status
 
 ACCOUNTS = """
@@ -61,7 +62,7 @@ def test_projections_handle_captured_events(db):
     assert status(db, "a") == (5, "current") and matches_log(db)
 
 
-def test_an_async_handler_can_write_to_a_captured_table(db):
+def test_only_an_async_handler_can_write_to_a_captured_table(db):
     add_tenants(db, "a")
     db.execute(ACCOUNTS)
     db.execute("""
@@ -70,3 +71,8 @@ def test_an_async_handler_can_write_to_a_captured_table(db):
         SELECT eventloom.create_projection('welcome', 1, 'welcome', types => '{RowInserted}')""")
     db.execute(RUN)
     assert db.value("SELECT count(*) FROM eventloom.events WHERE type = 'RowUpdated'") == 5
+
+    db.execute("UPDATE accounts SET balance = 0")
+    with raises_sqlstate("42501", "deferred trigger"):
+        db.execute("SELECT eventloom.create_projection('welcome', 2, 'welcome', 'inline', "
+                   "'{RowInserted}')")

@@ -67,10 +67,10 @@ def test_a_filtered_consumer_passes_other_events_once(db, soak, query):
 
     assert buffers(conn, query) > events / 100
     assert buffers(conn, query) < 100
-    # Often enough for the server to try generic plans.
+    # Often enough for the server to try generic plans, which it reads the catalog to make.
     for _ in range(8):
         put(conn, "a")
-        assert buffers(conn, query) < 100
+        assert buffers(conn, query) < 250
     put(conn, "a", type="Rare")
     assert conn.execute("SELECT poll()").fetchone() == ([events + 10],)
 

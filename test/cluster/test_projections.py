@@ -54,6 +54,23 @@ def test_it_can_be_called_from_a_procedure(db):
     assert matches_log(db)
 
 
+def test_a_schedulers_background_worker_can_call_it(make_server):
+    server = make_server(start=False, shared_preload_libraries="pg_cron",
+                         **{"cron.use_background_workers": "on"})
+    if not server.installation.has_extension("pg_cron"):
+        pytest.skip("not installed: pg_cron")
+    server.start()
+    db = server.postgres
+    db.execute("CREATE EXTENSION eventloom; CREATE EXTENSION pg_cron")
+    install(db)
+    put(db, "a", 5, SLOW)
+    db.execute("SELECT cron.schedule('@reboot', %s)", [RUN])
+    server.restart()
+    assert wait_until(lambda: db.execute(
+        "SELECT status FROM cron.job_run_details WHERE end_time IS NOT NULL")) == [("succeeded",)]
+    assert matches_log(db)
+
+
 @pytest.mark.parametrize("has_checkpoint", [False, True])
 def test_a_second_runner_passes_what_the_first_holds(db, has_checkpoint):
     others = [f"t{n}" for n in range(10)]

@@ -77,6 +77,8 @@ SELECT is(outcome('boss', NULL, statement), wanted, statement) FROM (VALUES
 SELECT replay_projection('b', 'p', 2);
 CALL run_projections();
 SELECT is(offsets('b', 'second'), '{1,2,1,2}', 'replay_projection starts from zero');
+SELECT results_eq($$SELECT action, tenant::text COLLATE "default" FROM audit WHERE action ~ 'skip|resume|replay' ORDER BY 1$$,
+                  $$VALUES ('replay_projection', 'b'), ('resume_projection', 'a'), ('skip_event', 'a')$$, 'all three are audited');
 SELECT drop_projection('p', 1), drop_projection('p', 2);
 SELECT is_empty('TABLE checkpoints', 'a drop takes the checkpoints with it');
 
@@ -136,4 +138,10 @@ SELECT create_projection('echo', 2, 'echo', types => '{Ping}'), create_projectio
 CALL put('d', 's', 'Ping');
 CALL run_projections();
 SELECT is(offsets('d', 'first'), '{1,2}', 'catching up includes what async handlers append');
+
+SELECT create_tenant('e'), drop_projection('p', 4), create_projection('p', 5, 'first', types => '{$erased}');
+CALL put('e', 's', 'C', 'C');
+SELECT erase_stream('e', 's', 'asked to'), suspend_tenant('e');
+CALL run_projections();
+SELECT is(offsets('e', 'first'), '{3}', 'a projection can ask for erasures, and runs in a suspended tenant');
 SELECT finish();

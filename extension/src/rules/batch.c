@@ -51,7 +51,7 @@ run_handler(void *run)
 
 /* Handles what it can. Returns the error of the event after run->reached, or NULL. */
 static ErrorData *
-handle_until_failure(HandlerRun *run)
+handle_until_failure(HandlerRun *run, bool has_caller)
 {
 	int64 start = run->reached;
 	ErrorData *failure = NULL;
@@ -60,7 +60,7 @@ handle_until_failure(HandlerRun *run)
 	while (run->reached < run->up_to && (error = attempt_run(run_handler, run)) != NULL)
 	{
 		/* A caller wants to stop. A worker has none, and is cancelled to unstick a handler. */
-		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED && !compat_is_background_worker())
+		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED && has_caller)
 			ReThrowError(error);
 		failure = error;
 		run->up_to = Min(run->reached, run->up_to - 1);
@@ -115,7 +115,7 @@ record_outcome(const HandlerRun *run, const ErrorData *failure)
 }
 
 BatchResult
-batch_run(const text *tenant, const text *name, int32 version, int64 target)
+batch_run(const text *tenant, const text *name, int32 version, int64 target, bool has_caller)
 {
 	static Statement begin = {"SELECT eventloom._begin_batch($1, $2, $3)"};
 	TenantState state = fence_enter(tenant);
@@ -141,7 +141,7 @@ batch_run(const text *tenant, const text *name, int32 version, int64 target)
 	run.reached = DatumGetInt64(checkpoint.value);
 	run.up_to = head;
 	run.deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), BATCH_MILLISECONDS);
-	record_outcome(&run, handle_until_failure(&run));
+	record_outcome(&run, handle_until_failure(&run, has_caller));
 	PopActiveSnapshot();
 	return run.reached >= Min(head, target) ? BATCH_DONE : BATCH_PARTIAL;
 }

@@ -14,7 +14,11 @@ typedef enum BatchResult
 
 extern void batch_init(void);
 
-/* It needs a READ COMMITTED transaction of its own, which the caller then commits. */
-extern BatchResult batch_run(const text *tenant, const text *name, int32 version, int64 target);
+/*
+ * It needs a READ COMMITTED transaction of its own, which the runner then commits.
+ * `has_caller`: a session's CALL is running it, so a cancel is meant to end that.
+ */
+extern BatchResult batch_run(const text *tenant, const text *name, int32 version, int64 target,
+							 bool has_caller);
 
 #endif

@@ -83,10 +83,17 @@ runner_create(void)
 	return runner;
 }
 
+/* The kind of process does not tell: pg_cron, for one, makes its CALL in a background worker. */
+static bool
+has_caller(void)
+{
+	return SPI_inside_nonatomic_context();
+}
+
 void
 runner_begin_transaction(void)
 {
-	if (compat_is_background_worker())
+	if (!has_caller())
 	{
 		SetCurrentStatementStartTimestamp();
 		StartTransactionCommand();
@@ -116,10 +123,10 @@ runner_commit(void)
 {
 	PopActiveSnapshot();
 	MemoryContextSwitchTo(TopMemoryContext);
-	if (compat_is_background_worker())
-		CommitTransactionCommand();
-	else
+	if (has_caller())
 		SPI_commit();
+	else
+		CommitTransactionCommand();
 }
 
 static Turn *
@@ -209,7 +216,8 @@ take_turn(Runner *runner, const Turn *turn, bool *progress)
 		{
 			runner_begin_transaction();
 			result = runner_lock_extension()
-						 ? batch_run(tenant, projection->name, projection->version, turn->target)
+						 ? batch_run(tenant, projection->name, projection->version, turn->target,
+									 has_caller())
 						 : BATCH_DONE;
 			runner_commit();
 		}
