@@ -42,5 +42,25 @@ SELECT tenant, stream, type FROM eventloom.events;
 SELECT * FROM eventloom.read_log(tenant => eventloom.set_tenant('acme'));
 \echo :SQLSTATE
 
+-- A read model is a table that a handler keeps up to date. This one holds each order's last event.
 RESET ROLE;
+CREATE TABLE order_status (tenant text, stream text, status text, PRIMARY KEY (tenant, stream));
+SELECT eventloom.protect_table('order_status');
+GRANT SELECT ON order_status TO regress_acme, regress_globex;
+CREATE FUNCTION track_order(e eventloom.envelope) RETURNS void LANGUAGE sql AS $$
+    INSERT INTO order_status VALUES (e.tenant, e.stream, e.type)
+    ON CONFLICT (tenant, stream) DO UPDATE SET status = excluded.status
+$$;
+SELECT eventloom.create_projection('order_status', 1, 'track_order');
+
+-- Background workers do this by themselves when the library is preloaded.
+CALL eventloom.run_projections();
+SELECT tenant, checkpoint, lag, state FROM eventloom.projection_status ORDER BY tenant;
+
+-- acme sees only its own part of it.
+SET ROLE regress_acme;
+SELECT * FROM order_status ORDER BY stream;
+
+RESET ROLE;
+DROP OWNED BY regress_acme, regress_globex;
 DROP ROLE regress_acme, regress_globex;
