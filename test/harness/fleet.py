@@ -1,0 +1,84 @@
+"""A routing database with eventloom_router, and the servers that it places tenants on."""
+
+import shutil
+from typing import Any
+
+from psycopg import sql
+
+from .database import Connection, Database, unique_name
+from .installation import install
+from .server import Server
+
+# The roles behind the user mappings. The passwords need every kind of quoting.
+ADMINISTRATOR, SERVICE = "router_admin", "router_service"
+PASSWORDS = {ADMINISTRATOR: r"ad min's \pass", SERVICE: r"ser vice's \pass"}
+
+
+def router_is_available() -> bool:
+    return all(install().has_extension(name) for name in ("plproxy", "dblink"))
+
+
+def target_server(**settings: Any) -> Server:
+    """A server that asks the router's two roles for their passwords on its loopback port."""
+    server = Server(start=False, **settings)
+    rules = server.data / "pg_hba.conf"
+    rules.write_text(f"host all {ADMINISTRATOR},{SERVICE} 127.0.0.1/32 scram-sha-256\n"
+                     + rules.read_text())
+    shutil.chown(rules, server.data.stat().st_uid)
+    server.start()
+    for role, kind in ((ADMINISTRATOR, "SUPERUSER"), (SERVICE, "NOSUPERUSER")):
+        server.postgres.execute(sql.SQL("CREATE ROLE {} LOGIN {} PASSWORD {}").format(
+            sql.Identifier(role), sql.SQL(kind), PASSWORDS[role]))
+    return server
+
+
+class Fleet:
+    """A fresh routing database on `home`. Keyword arguments are target servers, by name."""
+
+    def __init__(self, home: Server, **targets: Server) -> None:
+        self.targets = targets
+        self.router = home.create_database()
+        self.router.execute("CREATE EXTENSION eventloom_router CASCADE")
+        self.admin_role = self.router.create_role("eventloom_admin")
+        self.app_role = self.router.create_role("eventloom_writer", "eventloom_service")
+        self.admin = self.router.connect(self.admin_role)
+        for name, server in targets.items():
+            self.define_server(name, server.port)
+            self.router.execute("SELECT eventloom_router.add_server(%s, 20, 4)", [name])
+
+    def define_server(self, name: str, port: int) -> None:
+        server = sql.Identifier(name)
+        self.router.execute(sql.SQL(
+            "CREATE SERVER {} FOREIGN DATA WRAPPER dblink_fdw "
+            "OPTIONS (host '127.0.0.1', port {}, dbname 'postgres')").format(server, str(port)))
+        for local, remote in (("eventloom_admin", ADMINISTRATOR), ("eventloom_service", SERVICE)):
+            self.router.execute(
+                sql.SQL("CREATE USER MAPPING FOR {} SERVER {} OPTIONS (user {}, password {})")
+                .format(sql.Identifier(local), server, remote, PASSWORDS[remote]))
+
+    def add_shard(self, shard: str, server: str) -> Database:
+        dbname = unique_name(shard)
+        self.admin.execute("SELECT eventloom_router.add_shard(%s, %s, %s)", [shard, server, dbname])
+        return Database(self.targets[server], dbname)
+
+    def create_tenant(self, tenant: str, shard: str | None = None) -> None:
+        self.admin.execute("CALL eventloom_router.create_tenant(%s, %s)", [tenant, shard])
+
+    def provision_tenant(self, tenant: str, server: str) -> Database:
+        self.admin.execute("CALL eventloom_router.provision_tenant(%s, %s)", [tenant, server])
+        return self.database_of(tenant)
+
+    def database(self, name: str) -> Database:
+        [(server, dbname)] = self.router.execute(
+            "SELECT server, dbname FROM eventloom_router.databases WHERE database = %s", [name])
+        return Database(self.targets[server], dbname)
+
+    def database_of(self, tenant: str) -> Database:
+        return self.database(self.router.value(
+            "SELECT database FROM eventloom_router.placements WHERE tenant = %s", [tenant]))
+
+    def client(self, tenant: str) -> Connection:
+        """A connection of the application to the router, scoped to a tenant."""
+        conn = self.router.connect(self.app_role)
+        conn.execute("SELECT set_config('eventloom.tenant', %s, false)", [tenant])
+        return conn
