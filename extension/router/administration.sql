@@ -146,8 +146,8 @@ BEGIN
 
     -- A tenant that was never finished has taken no routed call, and may not exist there.
     IF placement.state = 'placed' THEN
-        PERFORM eventloom_router._query(placement.database, format(
-            'SELECT eventloom.decide_retention(%1$L, ''delete'', %2$L); SELECT eventloom._begin_deletion(%1$L)', tenant, d.reason))
+        PERFORM eventloom_router._query(placement.database, format('SELECT eventloom._begin_deletion(%L)', tenant),
+            after => ARRAY[format('SELECT eventloom.decide_retention(%L, ''delete'', %L)', tenant, d.reason)])
         FROM eventloom.retention_decisions d WHERE d.tenant = tenant;
     END IF;
     UPDATE eventloom_router.placements p SET state = 'deleting' WHERE p.tenant = tenant;

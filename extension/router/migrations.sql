@@ -32,8 +32,7 @@ BEGIN
         GET STACKED DIAGNOSTICS result.message = PG_EXCEPTION_DETAIL;
         result.message := concat_ws(': ', SQLERRM, nullif(result.message, ''));
         result.outcome := 'failed';
-        -- dblink has no code for a connection that breaks.
-        result.sqlstate := CASE SQLSTATE WHEN 'XX000' THEN '08006' ELSE SQLSTATE END;
+        result.sqlstate := SQLSTATE;
     END;
     result.finished_at := clock_timestamp();
     result.duration := result.finished_at - started;
@@ -52,8 +51,7 @@ DECLARE
     migration eventloom_router.migrations;
 BEGIN
     SELECT * INTO migration FROM eventloom_router.migrations m WHERE m.name = name;
-    IF FOUND AND (statements IS NULL
-                  OR btrim(replace(statements, E'\r', ''), E' \n\t;') = btrim(replace(migration.statements, E'\r', ''), E' \n\t;')) THEN
+    IF FOUND AND (statements IS NULL OR eventloom._migration_digest(statements) = eventloom._migration_digest(migration.statements)) THEN
         RETURN migration;
     END IF;
     PERFORM eventloom._check_name(statements, 'statements', 16777216);

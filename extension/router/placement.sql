@@ -138,9 +138,8 @@ BEGIN
     IF placement.state = 'provisioning' THEN
         PERFORM eventloom_router._prepare_database(d.database)
         FROM eventloom_router.databases d WHERE d.database = placement.database AND NOT d.prepared;
-        PERFORM eventloom_router._query(placement.database, format(
-            'SELECT eventloom.create_tenant(%1$L) WHERE NOT EXISTS (SELECT FROM eventloom.tenants WHERE tenant = %1$L);
-             SELECT eventloom.activate_tenant(%1$L)', tenant));
+        PERFORM eventloom_router._query(placement.database, format('SELECT eventloom.activate_tenant(%L)', tenant), after => ARRAY[
+            format('SELECT eventloom.create_tenant(%1$L) WHERE NOT EXISTS (SELECT FROM eventloom.tenants WHERE tenant = %1$L)', tenant)]);
         UPDATE eventloom_router.placements p SET state = 'placed' WHERE p.tenant = tenant;
     END IF;
 END

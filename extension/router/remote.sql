@@ -44,28 +44,95 @@ CREATE FUNCTION eventloom_router._administrator(server text, dbname text) RETURN
     FROM eventloom_router.servers s WHERE s.server = _administrator.server
 $$;
 
--- These two are bound to dblink when they are created, whichever schema it is in.
-CREATE FUNCTION eventloom_router._dblink(connection text, statements text) RETURNS SETOF text
-    LANGUAGE sql STRICT
+-- dblink's waiting calls cannot be cancelled before PostgreSQL 17, so this uses its asynchronous
+-- ones. These functions are bound to dblink when they are created, whichever schema it is in.
+CREATE FUNCTION eventloom_router._connect(connection text) RETURNS text
+    LANGUAGE sql RETURN dblink_connect('eventloom_router', connection);
+
+CREATE FUNCTION eventloom_router._send(statement text) RETURNS boolean
+    LANGUAGE sql RETURN dblink_send_query('eventloom_router', statement) = 1;
+
+CREATE FUNCTION eventloom_router._is_busy() RETURNS boolean
+    LANGUAGE sql RETURN dblink_is_busy('eventloom_router') = 1;
+
+CREATE FUNCTION eventloom_router._result() RETURNS SETOF text
+    LANGUAGE sql
 BEGIN ATOMIC
-    SELECT value FROM dblink(connection, statements) AS remote (value text);
+    SELECT value FROM dblink_get_result('eventloom_router') AS remote (value text);
 END;
 
-CREATE FUNCTION eventloom_router._dblink_exec(connection text, statement text) RETURNS text
-    LANGUAGE sql STRICT
-    RETURN dblink_exec(connection, statement);
+CREATE FUNCTION eventloom_router._hang_up() RETURNS text
+    LANGUAGE sql
+    RETURN CASE WHEN 'eventloom_router' = ANY (dblink_get_connections()) THEN dblink_disconnect('eventloom_router') END;
 
--- Runs statements in one durable transaction, and returns the only column of the last.
-CREATE FUNCTION eventloom_router._query_server(server text, dbname text, statements text) RETURNS SETOF text
-    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT eventloom_router._dblink(eventloom_router._administrator(server, dbname),
-        'SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; ' || statements)
+CREATE FUNCTION eventloom_router._exchange(statement text) RETURNS SETOF text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    polls integer := 0;
+BEGIN
+    IF NOT eventloom_router._send(statement) THEN
+        RAISE connection_failure USING MESSAGE = 'the connection to the other database was lost';
+    END IF;
+    WHILE eventloom_router._is_busy() LOOP
+        -- Each poll reads one buffer of the answer.
+        polls := polls + 1;
+        IF polls % 20 = 0 THEN
+            PERFORM pg_sleep(least(polls / 1000000.0, 0.01));
+        END IF;
+    END LOOP;
+    RETURN QUERY SELECT * FROM eventloom_router._result();
+    PERFORM FROM eventloom_router._result();
+END
 $$;
 
-CREATE FUNCTION eventloom_router._query(database text, statements text) RETURNS SETOF text
+-- Runs commands, then a query of one column, in one durable transaction. Without a query, there is no transaction.
+CREATE FUNCTION eventloom_router._converse(connection text, commands text[], query text) RETURNS SETOF text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    command text;
+    fetched bigint := 1000;
+BEGIN
+    PERFORM eventloom_router._connect(eventloom._check_name(connection, 'connection', 65536));
+    -- The second setting makes the other side stop when this one hangs up.
+    PERFORM eventloom_router._exchange(
+        'SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM (VALUES (''synchronous_commit'', ''on''), '
+        '(''client_connection_check_interval'', ''500''), (''client_min_messages'', ''warning'')) s (name, value)');
+    IF query IS NOT NULL THEN
+        commands := ARRAY['BEGIN ISOLATION LEVEL READ COMMITTED'] || commands || ('DECLARE answer NO SCROLL CURSOR FOR ' || query);
+    END IF;
+    FOREACH command IN ARRAY commands LOOP
+        PERFORM eventloom_router._exchange(command);
+    END LOOP;
+    IF query IS NOT NULL THEN
+        WHILE fetched = 1000 LOOP
+            RETURN QUERY SELECT * FROM eventloom_router._exchange('FETCH 1000 FROM answer');
+            GET DIAGNOSTICS fetched = ROW_COUNT;
+        END LOOP;
+        PERFORM eventloom_router._exchange('COMMIT');
+    END IF;
+END
+$$;
+
+-- _converse, then _hang_up, whatever happens. A second cancel could break into a handler in PL/pgSQL.
+CREATE FUNCTION eventloom_router._remote(connection text, commands text[], query text) RETURNS SETOF text
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_remote';
+
+-- In the server's own database.
+CREATE FUNCTION eventloom_router._command_server(server text, command text) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT eventloom_router._query_server(d.server, d.dbname, statements)
-    FROM eventloom_router.databases d WHERE d.database = _query.database
+    SELECT count(*) FROM eventloom_router._remote(eventloom_router._administrator(server, NULL), ARRAY[command], NULL)
+$$;
+
+CREATE FUNCTION eventloom_router._query_server(server text, query text) RETURNS SETOF text
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT * FROM eventloom_router._remote(eventloom_router._administrator(server, NULL), '{}', query)
+$$;
+
+CREATE FUNCTION eventloom_router._query(database text, query text, after text[] DEFAULT '{}') RETURNS SETOF text
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT * FROM eventloom_router._remote(
+        (SELECT eventloom_router._administrator(d.server, d.dbname)
+         FROM eventloom_router.databases d WHERE d.database = _query.database), after, query)
 $$;
 
 -- Calls a function of eventloom's that returns one value. NULL arguments are passed as NULL.

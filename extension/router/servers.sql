@@ -16,10 +16,9 @@ BEGIN
 
     -- Altered, not replaced: sessions keep what they know of it by name.
     EXECUTE format('CREATE SERVER IF NOT EXISTS %I FOREIGN DATA WRAPPER plproxy
-                    OPTIONS (p0 '''', query_timeout ''0'', connection_lifetime ''600'')', cluster);
-    EXECUTE format('ALTER SERVER %I OPTIONS (SET p0 %L, SET query_timeout %L)', cluster,
-                   eventloom_router._address(coalesce(target.pooler, target.server), target.dbname, target.timeout_seconds),
-                   target.timeout_seconds);
+                    OPTIONS (p0 '''', connection_lifetime ''600'')', cluster);
+    EXECUTE format('ALTER SERVER %I OPTIONS (SET p0 %L)', cluster,
+                   eventloom_router._address(coalesce(target.pooler, target.server), target.dbname, target.timeout_seconds));
     EXECUTE format('DROP USER MAPPING IF EXISTS FOR PUBLIC SERVER %I', cluster);
     PERFORM eventloom_router._copy_mapping(target.server, cluster);
 END
@@ -115,7 +114,7 @@ DECLARE
 BEGIN
     SELECT count(d.dedicated_to) + 1, (count(*) + 1) * budget.connections_per_database INTO dedicated, needed
     FROM eventloom_router.databases d WHERE d.server = server;
-    SELECT q::bigint INTO available FROM eventloom_router._query_server(server, NULL, $query$
+    SELECT q::bigint INTO available FROM eventloom_router._query_server(server, $query$
         SELECT sum(setting::int * CASE name WHEN 'max_connections' THEN 1 ELSE -1 END) FROM pg_catalog.pg_settings
         WHERE name IN ('max_connections', 'superuser_reserved_connections', 'reserved_connections')$query$) q;
     IF dedicated > budget.max_databases OR needed > available THEN
@@ -144,15 +143,14 @@ BEGIN
     SELECT d.*, s.connections_per_database, eventloom_router._service_role(s.server) AS role INTO target
     FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = database;
 
-    IF NOT EXISTS (SELECT FROM eventloom_router._query_server(target.server, NULL,
+    IF NOT EXISTS (SELECT FROM eventloom_router._query_server(target.server,
                        format('SELECT 1 FROM pg_catalog.pg_database WHERE datname = %L', target.dbname))) THEN
         -- With a limit of 0, only superusers can connect until the rights are in place.
-        PERFORM eventloom_router._dblink_exec(eventloom_router._administrator(target.server, NULL),
+        PERFORM eventloom_router._command_server(target.server,
             format('CREATE DATABASE %I CONNECTION LIMIT %s', target.dbname, CASE WHEN target.dedicated_to IS NULL THEN -1 ELSE 0 END));
     END IF;
-    IF (SELECT q FROM eventloom_router._query(database,
-            'SET LOCAL client_min_messages = warning; CREATE EXTENSION IF NOT EXISTS eventloom; '
-            'SELECT eventloom.enable_multi_tenancy(); SELECT eventloom._installation()') q) = eventloom._installation() THEN
+    IF (SELECT q FROM eventloom_router._query(database, 'SELECT eventloom._installation()',
+            after => '{CREATE EXTENSION IF NOT EXISTS eventloom, SELECT eventloom.enable_multi_tenancy()}') q) = eventloom._installation() THEN
         RAISE invalid_parameter_value USING MESSAGE = 'the routing database cannot hold tenants itself';
     END IF;
 
@@ -164,13 +162,12 @@ BEGIN
         END IF;
     END LOOP;
 
-    PERFORM eventloom_router._query(database, concat(
-        format('SELECT eventloom._require_valid(%L); ', format('database "%s" cannot take tenants', database)),
-        format('GRANT CONNECT ON DATABASE %I TO %I; ', target.dbname, target.role),
-        CASE WHEN target.dedicated_to IS NOT NULL THEN
-            format('REVOKE ALL ON DATABASE %1$I FROM PUBLIC; ALTER DATABASE %1$I CONNECTION LIMIT %2$s; ',
-                   target.dbname, target.connections_per_database) END,
-        format('SELECT eventloom._enrol_router(%L)', target.role)));
+    PERFORM eventloom_router._query(database, format('SELECT eventloom._enrol_router(%L)', target.role), after => ARRAY[
+        format('SELECT eventloom._require_valid(%L)', format('database "%s" cannot take tenants', database)),
+        format('GRANT CONNECT ON DATABASE %I TO %I', target.dbname, target.role)]
+        || CASE WHEN target.dedicated_to IS NOT NULL THEN ARRAY[
+            format('REVOKE ALL ON DATABASE %I FROM PUBLIC', target.dbname),
+            format('ALTER DATABASE %I CONNECTION LIMIT %s', target.dbname, target.connections_per_database)] END);
     PERFORM eventloom_router._define_cluster(database);
     UPDATE eventloom_router.databases d SET prepared = true WHERE d.database = database;
 END
@@ -180,8 +177,7 @@ CREATE FUNCTION eventloom_router._drop_database(database text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 #variable_conflict use_variable
 BEGIN
-    PERFORM eventloom_router._dblink_exec(eventloom_router._administrator(d.server, NULL),
-                                          format('DROP DATABASE IF EXISTS %I WITH (FORCE)', d.dbname))
+    PERFORM eventloom_router._command_server(d.server, format('DROP DATABASE IF EXISTS %I WITH (FORCE)', d.dbname))
     FROM eventloom_router.databases d WHERE d.database = database AND d.dedicated_to IS NOT NULL;
     EXECUTE format('DROP SERVER IF EXISTS %I CASCADE', eventloom_router._cluster(database));
     DELETE FROM eventloom_router.migration_results r WHERE r.database = database;

@@ -5,21 +5,30 @@
 
 CREATE TABLE eventloom.migrations (
     name       text COLLATE "C" PRIMARY KEY,
+    digest     bytea,
     applied_at timestamptz NOT NULL DEFAULT now()
 );
 COMMENT ON TABLE eventloom.migrations IS 'The migrations that eventloom_router has applied to this database.';
 SELECT pg_extension_config_dump('eventloom.migrations', '');
 
+-- Line endings and a closing semicolon do not make it another migration.
+CREATE FUNCTION eventloom._migration_digest(statements text) RETURNS bytea
+    LANGUAGE sql STABLE STRICT
+    RETURN sha256(convert_to(btrim(replace(statements, E'\r', ''), E' \n\t;'), 'UTF8'));
+
 -- False if it had been applied. The migration runs with the database's own search_path.
 CREATE FUNCTION eventloom._apply_migration(name text, statements text) RETURNS boolean
     LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO eventloom.migrations VALUES (name) ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN false;
+    INSERT INTO eventloom.migrations VALUES (name, eventloom._migration_digest(statements)) ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        EXECUTE statements;
+        RETURN true;
+    ELSIF EXISTS (SELECT FROM eventloom.migrations m
+                  WHERE m.name = _apply_migration.name AND m.digest <> eventloom._migration_digest(statements)) THEN
+        RAISE duplicate_object USING MESSAGE = pg_catalog.format('migration "%s" has been applied with other statements', name);
     END IF;
-    EXECUTE statements;
-    RETURN true;
+    RETURN false;
 END
 $$;
 
@@ -33,9 +42,9 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom._has_protected_rows(tenant text) RETURNS SETOF regclass
+CREATE FUNCTION eventloom._has_protected_rows(tenant text) RETURNS SETOF text
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT r.relation FROM eventloom._protected_rows r
+    SELECT r.relation::text FROM eventloom._protected_rows r
     WHERE eventloom._execute_as_owner(r.relation, tenant, format('SELECT FROM %s WHERE %s LIMIT 1', r.relation, r.condition)) > 0
 $$;
 

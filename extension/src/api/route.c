@@ -17,6 +17,7 @@
 
 #include "api/call.h"
 #include "rules/route.h"
+#include "rules/wait.h"
 
 PG_FUNCTION_INFO_V1(eventloom_route_read);
 PG_FUNCTION_INFO_V1(eventloom_route_checkpoint);
@@ -71,6 +72,7 @@ route(FunctionCallInfo fcinfo, int tenant_position, Access access)
 	Argument arguments[MAX_ARGUMENTS + 3] = {{TEXTOID}};
 	Proxy *proxy = find_proxy(fcinfo->flinfo->fn_oid, PG_NARGS() + (tenant_position < 0 ? 2 : 1));
 	NullableDatum result = {.isnull = true};
+	long wait = 0;
 	int count = 1;
 	Rows rows;
 
@@ -78,17 +80,21 @@ route(FunctionCallInfo fcinfo, int tenant_position, Access access)
 		call_begin_rows(&rows, fcinfo, ANY_COLUMNS);
 	arguments[count++] = TEXT_ARGUMENT(call_tenant(fcinfo, tenant_position, access));
 	for (int i = 0; i < Min(PG_NARGS(), MAX_ARGUMENTS); i++)
+	{
+		if (proxy->types[i] == INTERVALOID)
+			wait = call_duration(fcinfo, i, "timeout", MAX_WAIT_MILLISECONDS);
 		if (proxy->types[i] == ANYCOMPATIBLEOID)
 			arguments[count++] = TEXT_ARGUMENT(call_append_id(fcinfo, i));
 		else if (i != tenant_position)
 			arguments[count++] = (Argument){proxy->types[i], PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
+	}
 
 	if (fcinfo->flinfo->fn_retset)
 	{
-		route_call(&proxy->statement, arguments, call_add_row, &rows);
+		route_call(&proxy->statement, arguments, wait, call_add_row, &rows);
 		return call_end_rows(&rows);
 	}
-	route_call(&proxy->statement, arguments, privileged_keep_value, &result);
+	route_call(&proxy->statement, arguments, wait, privileged_keep_value, &result);
 	fcinfo->isnull = result.isnull;
 	return result.value;
 }

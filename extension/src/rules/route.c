@@ -3,13 +3,12 @@
  *		Passes a call to the database that eventloom_router has placed a tenant in.
  *
  * PL/Proxy does the connecting and the routing. This adds what it lacks: a limit
- * on the time to connect, errors that read as the remote function raised them,
+ * on the time of a call, errors that read as the remote function raised them,
  * and patience while a move has stopped the tenant's writes.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "storage/latch.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/timeout.h"
@@ -20,9 +19,6 @@
 #include "rules/attempt.h"
 #include "rules/route.h"
 #include "sqlstate.h"
-
-/* PL/Proxy's own limit on a query comes first: a cancel would wait for the silent server. */
-#define CONNECT_GRACE_SECONDS 3
 
 #define MOVE_POLL_MILLISECONDS 10
 
@@ -40,8 +36,6 @@ typedef struct Call
 	RowCallback callback;
 	void *state;
 } Call;
-
-static volatile sig_atomic_t timed_out;
 
 static void
 keep_route(void *route, Datum *values, bool *nulls)
@@ -61,15 +55,6 @@ find_route(Argument tenant)
 }
 
 static void
-on_timeout(void)
-{
-	timed_out = true;
-	QueryCancelPending = true;
-	InterruptPending = true;
-	SetLatch(MyLatch);
-}
-
-static void
 run_call(void *state)
 {
 	Call *call = state;
@@ -77,25 +62,25 @@ run_call(void *state)
 	privileged_rows(call->statement, call->arguments, call->callback, call->state);
 }
 
+/*
+ * PL/Proxy looks at its own time limits only when a server says something, and passes
+ * a cancel on with a call that waits for the server. A lock timeout it lets through.
+ */
 static ErrorData *
-call_within(Call *call, int seconds)
+call_within(Call *call, long milliseconds)
 {
-	static TimeoutId timeout = MAX_TIMEOUTS;
 	int client_level = client_min_messages;
 	ErrorData *error;
 
-	if (timeout == MAX_TIMEOUTS)
-		timeout = RegisterTimeout(USER_TIMEOUT, on_timeout);
-	timed_out = false;
-	enable_timeout_after(timeout, (seconds + CONNECT_GRACE_SECONDS) * 1000);
-
 	/* PL/Proxy announces each connection that it replaces. */
 	client_min_messages = ERROR;
+	enable_timeout_after(LOCK_TIMEOUT, (int) milliseconds);
 	error = attempt_run(run_call, call);
+	disable_timeout(LOCK_TIMEOUT, true);
 	client_min_messages = client_level;
 
-	disable_timeout(timeout, false);
-	if (timed_out)
+	/* The time ran out just as the answer came. */
+	if (get_timeout_indicator(LOCK_TIMEOUT, true))
 		QueryCancelPending = false;
 	return error;
 }
@@ -116,8 +101,8 @@ raise_error(ErrorData *error, const text *tenant)
 	char *hint = after_marker(error->hint, "Remote hint: ");
 
 	/* Where the database is, is not the caller's business. */
-	if (error->sqlerrcode == ERRCODE_INTERNAL_ERROR || timed_out ||
-		error->sqlerrcode == ERRCODE_ADMIN_SHUTDOWN)
+	if (error->sqlerrcode == ERRCODE_INTERNAL_ERROR || error->sqlerrcode == ERRCODE_ADMIN_SHUTDOWN ||
+		(error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE && message == NULL))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_CONNECTION_FAILURE),
@@ -125,7 +110,7 @@ raise_error(ErrorData *error, const text *tenant)
 					NAME_FORMAT(tenant)),
 			 errdetail_log("%s", error->message),
 			 errhint("A write may have been committed there. Repeat an append with the "
-					 "same append id.")));
+					 "same append id. The server log has the cause.")));
 	message = after_marker(message, ": ");
 	if (message == NULL)
 		ReThrowError(error);
@@ -135,7 +120,7 @@ raise_error(ErrorData *error, const text *tenant)
 }
 
 void
-route_call(Statement *statement, Argument *arguments, RowCallback callback, void *state)
+route_call(Statement *statement, Argument *arguments, long wait_milliseconds, RowCallback callback, void *state)
 {
 	Call call = {statement, arguments, callback, state};
 	Route route = find_route(arguments[1]);
@@ -148,7 +133,7 @@ route_call(Statement *statement, Argument *arguments, RowCallback callback, void
 		ErrorData *error;
 
 		arguments[0] = TEXT_ARGUMENT(route.cluster);
-		error = call_within(&call, route.timeout_seconds);
+		error = call_within(&call, route.timeout_seconds * 1000L + wait_milliseconds);
 		if (error == NULL)
 			return;
 		if (error->sqlerrcode != ERRCODE_TENANT_NOT_ACTIVE)

@@ -229,6 +229,8 @@ def test_a_silent_server_fails_at_the_timeout(fleet):
     fleet.router.execute("SELECT eventloom_router.add_server('east', timeout => '1 s')")
     connected, fresh = fleet.client("a"), fleet.client("a")
     append(connected)
+    assert connected.execute(
+        "SELECT eventloom_router.wait_for_events(1, '1.2 s')").fetchone() == (1,)
 
     def fails(conn):
         with raises_sqlstate("08006"):
