@@ -167,10 +167,13 @@ $$;
 CREATE PROCEDURE eventloom.delete_tenant(tenant text)
     LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM eventloom._begin_deletion(tenant);
+    PERFORM eventloom._check_name(tenant, 'tenant', 128);
     COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- whatever the session's default
+    PERFORM eventloom._begin_deletion(tenant);
+    COMMIT AND CHAIN;
     WHILE eventloom._delete_batch(tenant) LOOP
-        COMMIT;
+        COMMIT AND CHAIN;
     END LOOP;
 END
 $$;

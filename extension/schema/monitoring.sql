@@ -36,7 +36,7 @@ CREATE FUNCTION eventloom._tenant_size(
     tenant text, OUT events bigint, OUT estimated_bytes bigint, OUT recent_events bigint, OUT last_event_at timestamptz
 )
     LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
-    SET enable_sort = off SET jit = off AS $$
+    SET enable_sort = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     last_old bigint := 0;
     first_recent bigint;

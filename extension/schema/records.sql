@@ -71,7 +71,11 @@ DECLARE
     was text;
 BEGIN
     IF NOT EXISTS (SELECT FROM eventloom.tenants t WHERE t.tenant = tenant) THEN
-        PERFORM eventloom.create_tenant(tenant, activate => false);
+        BEGIN
+            PERFORM eventloom.create_tenant(tenant, activate => false);
+        EXCEPTION WHEN unique_violation THEN
+            NULL;  -- a rival was first; what it left is judged below
+        END;
     END IF;
     was := eventloom._lock_tenant(tenant, '{provisioning, active, suspended, moved, deleted}');
     IF was IN ('active', 'suspended') OR was = 'moved' AND state <> 'moved'
