@@ -1,0 +1,186 @@
+"""export_tenant and import_tenant through files, under load and at size."""
+
+import contextlib
+import re
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from psycopg.types.json import Jsonb
+
+from harness import ROOT, raises_sqlstate, wait_until, wait_until_blocked
+from harness.memory import memory_growth
+
+TABLES = ["events", "event_tags", "snapshots", "checkpoints", "imported_positions"]
+AWKWARD = ["back\\slash", "\\\\", "\\N", "\\.", "\n\\.\n", "\\u0041", "it's \"quoted\"", "a,b;c",
+           "line\nbreak\r\n", "tab\there", "\x01\x02\x1a\x7f", "żółć 日本語 🦊", "\u2028", " "]
+TRANSFER = [{"stream": "from", "expected": 0, "events": {"type": "Sent", "tags": ["transfer"]}},
+            {"stream": "to", "expected": 0, "events": {"type": "Got", "tags": ["transfer"]}}]
+
+
+@pytest.fixture
+def acme(db):
+    """A connection in the scope of the tenant acme, which has a neighbour."""
+    conn = db.connect()
+    conn.execute("""
+        SELECT eventloom.enable_multi_tenancy(), eventloom.create_tenant('acme'),
+               eventloom.create_tenant('other');
+        SELECT eventloom.create_projection('out', 1, mode => 'external');
+        SELECT eventloom.append(eventloom.set_tenant('other'), 's', 0, NULL, '{"type": "Private"}');
+        SET eventloom.tenant = acme""")
+    return conn
+
+
+def contents(db, tenant):
+    return {table: db.execute(f"""SELECT (to_jsonb(t) - 'tenant')::text FROM eventloom.{table} t
+                                  WHERE tenant = %s ORDER BY 1""", [tenant]) for table in TABLES}
+
+
+def run_documented(db, word, directory, check=True, **environment):
+    """Runs, as an administrator, the first example of docs/export.md that has the word."""
+    blocks = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
+    return db.server.run(
+        "psql", "-Xq", "--set=ON_ERROR_STOP=1", db.conninfo(db.create_role("eventloom_admin")),
+        input=next(block for block in blocks if word in block), cwd=directory, check=check,
+        env=environment)
+
+
+def test_the_documented_round_trip_keeps_everything(db, acme, make_server, tmp_path):
+    acme.execute("""
+        CREATE TEMP VIEW history AS
+        SELECT 9007199254740992 + i AS position, 'old' AS stream, 'T' AS type, to_jsonb(i) AS data
+        FROM generate_series(1, 3) i;
+        SELECT eventloom.import_events('acme', 'history')""")
+    for text in AWKWARD:
+        event = {"type": text, "data": {text: text}, "metadata": {text: [text]}, "tags": [text]}
+        acme.execute("SELECT eventloom.append(%s, 0, %s::text, %s)", [text, text, Jsonb(event)])
+        acme.execute("SELECT eventloom.save_snapshot(%s, 1, %s)", [text, Jsonb(text)])
+    acme.execute("SELECT eventloom.append_many('transfer-1', %s)", [Jsonb(TRANSFER)])
+    acme.execute("""
+        SELECT eventloom.append('numbers', 0, NULL, '{"type": "T", "data": [1.10, 1e40, -0.0]}');
+        SELECT eventloom.append('gone', 0, 'id', '{"type": "T", "data": "secret", "tags": ["t"]}');
+        SELECT eventloom.erase_stream('acme', 'gone', 'asked to');
+        SELECT eventloom.close_stream('numbers', 1);
+        SELECT eventloom.save_checkpoint('out', 1, 0, 5)""")
+    original = contents(db, "acme")
+    assert all(original.values())
+
+    run_documented(db, "export_tenant", tmp_path, PGCLIENTENCODING="LATIN1", PGTZ="Asia/Tokyo",
+                   PGDATESTYLE="German")
+    exported = (tmp_path / "acme.export").read_text()
+    assert "Private" not in exported and "secret" not in exported
+    target = make_server().create_database()
+    target.execute("SELECT eventloom.enable_multi_tenancy()")
+    run_documented(target, "import_tenant", tmp_path, PGTZ="America/Lima", PGDATESTYLE="SQL, DMY")
+    assert contents(target, "acme-copy") == original
+
+    copy = target.connect(options="-c eventloom.tenant=acme-copy")
+    assert copy.execute("""SELECT stream, was_idempotent_replay
+                           FROM eventloom.append_many('transfer-1', %s)""",
+                        [Jsonb(TRANSFER)]).fetchall() == [("from", True), ("to", True)]
+    with raises_sqlstate("LM002"):
+        copy.execute("SELECT eventloom.append_many('transfer-1', %s)", [Jsonb(TRANSFER[:1])])
+    for stream in "gone", "numbers":
+        with raises_sqlstate("LM006"):
+            copy.execute("""SELECT eventloom.append(%s, 'any', NULL, '{"type": "T"}')""", [stream])
+    assert copy.execute("""
+        SELECT (SELECT array_agg(stream) FROM eventloom.read_query('{"tags": ["transfer"]}')),
+               (SELECT data IS NULL FROM eventloom.read_stream('gone', max_count => 1)),
+               eventloom.imported_offset(9007199254740994),
+               (SELECT tenant_offset FROM eventloom.append('old', 3, NULL, '{"type": "T"}'))
+        """).fetchone() == (["from", "to"], True, 2, len(original["events"]) + 1)
+
+
+@pytest.mark.parametrize("damage, cause", [
+    (lambda text: "".join(text.splitlines(True)[:-1]), "truncated"),
+    (lambda text: text[:-20], "invalid input syntax for type json"),
+    (lambda text: text + text, "repeated"),
+    (lambda text: text.replace("Paid", "Void"), "edited"),
+], ids=["lines lost", "cut in a line", "appended twice", "edited"])
+def test_a_damaged_file_is_refused(db, acme, tmp_path, damage, cause):
+    acme.execute("""SELECT eventloom.append('s', 0, NULL, '{"type": "Paid"}')""")
+    run_documented(db, "export_tenant", tmp_path)
+    file = tmp_path / "acme.export"
+    file.write_text(damage(file.read_text()))
+    assert cause in run_documented(db, "import_tenant", tmp_path, check=False).stderr
+    assert db.value("SELECT count(*) FROM eventloom.tenants WHERE tenant = 'acme-copy'") == 0
+
+
+def test_an_export_is_one_moment_of_a_busy_tenant(db, acme):
+    """Each transaction appends two events, then puts a snapshot and the checkpoint at them."""
+    done = threading.Event()
+
+    def write():
+        while not done.is_set():
+            acme.execute("""
+                SELECT eventloom.append('s', 'any', NULL, '[{"type": "A"}, {"type": "B"}]');
+                SELECT eventloom.save_snapshot('s', head, '1'),
+                       eventloom.save_checkpoint('out', 1, head - 2, head)
+                FROM eventloom.head_offset() head""")
+
+    heads = set()
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        writer = pool.submit(write)
+        stack.callback(done.set)
+        wait_until(lambda: db.value("SELECT count(*) > 400 FROM eventloom.events"))
+        while len(heads) < 10 and not writer.done():
+            records = [record for (record,) in db.execute("SELECT eventloom.export_tenant('acme')")]
+            last = {record["kind"]: record for record in records}
+            head = Counter(record["kind"] for record in records)["event"]
+            assert head == last["event"]["tenant_offset"] == last["snapshot"]["stream_version"]
+            assert head == last["checkpoint"]["tenant_offset"] == last["trailer"]["counts"]["event"]
+            heads.add(head)
+    writer.result()
+
+
+def test_an_export_neither_waits_for_an_open_append_nor_holds_one_up(db, acme):
+    append = """SELECT eventloom.append('s', 'any', NULL, '{"type": "T"}')"""
+    acme.execute("SET lock_timeout = '10s'")
+    exporter = db.connect(autocommit=False, options="-c lock_timeout=10s")
+    with acme.transaction():
+        acme.execute(append)
+        assert exporter.execute("SELECT eventloom.export_tenant('acme')").rowcount == 2
+    acme.execute(append)
+    assert exporter.execute("SELECT eventloom.export_tenant('acme')").rowcount == 4
+
+
+def test_a_standby_can_export(make_server):
+    primary = make_server()
+    db = primary.create_database()
+    db.execute("""SELECT eventloom.append('s', 0, NULL, '{"type": "T"}')""")
+    with primary.standby().connect(db.name) as conn:
+        kinds = conn.execute("SELECT r ->> 'kind' FROM eventloom.export_tenant('default') r")
+        assert kinds.fetchall() == [("header",), ("event",), ("trailer",)]
+
+
+def test_of_two_imports_at_once_one_is_refused(db, acme):
+    acme.execute("""SELECT eventloom.append('s', 0, NULL, '{"type": "T"}')""")
+    acme.execute("CREATE TABLE saved AS SELECT eventloom.export_tenant('acme')")
+    load, rival = "SELECT eventloom.import_tenant('copy', 'saved')", db.connect()
+    with ThreadPoolExecutor(1) as pool:
+        with acme.transaction():
+            acme.execute(load)
+            second = pool.submit(rival.execute, load)
+            wait_until_blocked(rival)
+        with raises_sqlstate("LM009", "here already"):
+            second.result()
+    assert contents(db, "copy") == contents(db, "acme")
+
+
+def test_memory_stays_flat(db, acme, soak, report):
+    events, payload = (10_000_000, 10) if soak else (20_000, 4000)
+    acme.execute(f"""
+        CREATE TEMP VIEW history AS
+        SELECT i AS position, 's' || i % 1000 AS stream, 'T' AS type, ARRAY['t'] AS tags,
+               to_jsonb(repeat('x', {payload})) AS data FROM generate_series(1, {events}) i;
+        SELECT eventloom.import_events('acme', 'history')""")
+    for name, statement in [
+        ("export", "CREATE UNLOGGED TABLE saved AS SELECT * FROM eventloom.export_tenant('acme')"),
+        ("import", "SELECT eventloom.import_tenant('copy', 'saved')"),
+    ]:
+        with db.connect() as conn:
+            growth = memory_growth(conn.info.backend_pid, lambda: conn.execute(statement))
+        report(f"{name} of {events:,} events: {growth / 2**20:.1f} MiB")
+        assert growth < 32 * 2**20, name
+    assert db.value("SELECT events FROM eventloom.tenant_stats WHERE tenant = 'copy'") == events
