@@ -87,10 +87,10 @@ def filled(bench: Bench, kind: type[S], events: int, tenants: int = 1,
 def history_view(events: int) -> str:
     """Creates the view `history`, a source for import_events: 100 streams open at any time."""
     return f"""CREATE VIEW history AS
-               SELECT i AS position, '{EVENT_TYPE}' AS type, '{json.dumps(PAYLOAD)}'::jsonb AS data,
-                   'old-' || hashint8extended(i / {100 * STREAM_LENGTH} * 100 + i % 100, 0) AS stream,
-                   md5(i::text)::uuid AS event_id, now() AS recorded_at
-               FROM generate_series(1::bigint, {events}) i"""
+        SELECT i AS position, '{EVENT_TYPE}' AS type, '{json.dumps(PAYLOAD)}'::jsonb AS data,
+            'old-' || hashint8extended(i / {100 * STREAM_LENGTH} * 100 + i % 100, 0) AS stream,
+            md5(i::text)::uuid AS event_id, now() AS recorded_at
+        FROM generate_series(1::bigint, {events}) i"""
 
 
 @functools.cache

@@ -36,15 +36,19 @@ class Fleet:
     """A fresh routing database on `home`. Keyword arguments are target servers, by name."""
 
     def __init__(self, home: Server, **targets: Server) -> None:
-        self.targets = targets
+        self.targets: dict[str, Server] = {}
         self.router = home.create_database()
         self.router.execute("CREATE EXTENSION eventloom_router CASCADE")
         self.admin_role = self.router.create_role("eventloom_admin")
         self.app_role = self.router.create_role("eventloom_writer", "eventloom_service")
         self.admin = self.router.connect(self.admin_role)
         for name, server in targets.items():
-            self.define_server(name, server.port)
-            self.router.execute("SELECT eventloom_router.add_server(%s, 20, 4)", [name])
+            self.add_server(name, server)
+
+    def add_server(self, name: str, server: Server) -> None:
+        self.targets[name] = server
+        self.define_server(name, server.port)
+        self.router.execute("SELECT eventloom_router.add_server(%s, 20, 4)", [name])
 
     def define_server(self, name: str, port: int) -> None:
         server = sql.Identifier(name)
