@@ -11,11 +11,29 @@ FROM (SELECT t.relation, NULL::regclass AS root, 'tenant'::name AS tenant_column
       FROM eventloom._manifest m, eventloom._table_tree(m.relation) member) g
 LEFT JOIN pg_attribute a ON a.attrelid = g.relation AND a.attname = g.tenant_column;
 
--- Puts text at the start of the first parenthesis that follows a marker.
+-- Puts text at the start of the first parenthesis that follows a marker, outside quoted names.
 CREATE FUNCTION eventloom._lead_with(definition text, marker text, addition text) RETURNS text
     LANGUAGE sql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
-    SELECT overlay(definition PLACING addition || ', ' FROM start + strpos(substr(definition, start), '(') FOR 0)
-    FROM strpos(definition, marker) start
+    SELECT overlay(definition PLACING addition || ', ' FROM length(head) + 1 FOR 0)
+    FROM substring(definition, '^(?:"[^"]*"|[^"])*?' || marker || '(?:"[^"]*"|[^"(])*\(') head
+$$;
+
+-- A foreign key's definition with the tenant added to both sides. NULL if one has it already, or if
+-- the key would then treat NULLs differently: the tenant is never NULL, and must not be set to it.
+CREATE FUNCTION eventloom._foreign_key_with_tenant(key oid, child_column name, parent_column name) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT CASE WHEN k.confdeltype IN ('n', 'd') AND k.confdelsetcols IS NULL
+                THEN overlay(widened PLACING format(' (%s)', own.list)
+                             FROM length(substring(widened, '^.* ON DELETE SET (?:NULL|DEFAULT)')) + 1 FOR 0)
+                ELSE widened END
+    FROM pg_constraint k,
+    LATERAL (SELECT string_agg(quote_ident(a.attname), ', ') AS list, bool_or(a.attname = child_column) AS has_tenant
+             FROM pg_attribute a WHERE a.attrelid = k.conrelid AND a.attnum = ANY (k.conkey)) own,
+    eventloom._lead_with(eventloom._lead_with(pg_get_constraintdef(k.oid), 'FOREIGN KEY', quote_ident(child_column)),
+                         ' REFERENCES ', quote_ident(parent_column)) widened
+    WHERE k.oid = key AND NOT own.has_tenant AND k.confmatchtype <> 'f' AND k.confupdtype NOT IN ('n', 'd')
+      AND NOT EXISTS (SELECT FROM pg_attribute a
+                      WHERE a.attrelid = k.confrelid AND a.attnum = ANY (k.confkey) AND a.attname = parent_column)
 $$;
 
 CREATE VIEW eventloom._key_findings (severity, rule, object, problem, fix) WITH (security_invoker) AS
@@ -24,19 +42,17 @@ WITH global AS (
 )
 SELECT 'error', 'foreign_key_without_tenant', format('%I on %s', k.conname, k.conrelid::regclass),
        format('It lets a row refer to, and so discover, another tenant''s row in %s.', parent.relation),
-       CASE WHEN child.scoped THEN
+       CASE WHEN child.scoped AND widened IS NOT NULL THEN
            format('%sALTER TABLE %s DROP CONSTRAINT %I, ADD CONSTRAINT %3$I %s;',
                CASE WHEN parent.root IS NOT NULL THEN
                    format('CREATE UNIQUE INDEX ON %s (%I, %s); ', parent.relation, parent.tenant_column,
                           (SELECT string_agg(quote_ident(a.attname), ', ') FROM pg_attribute a
                            WHERE a.attrelid = k.confrelid AND a.attnum = ANY (k.confkey))) END,
-               child.relation, k.conname,
-               eventloom._lead_with(
-                   eventloom._lead_with(pg_get_constraintdef(k.oid), 'FOREIGN KEY', quote_ident(child.tenant_column)),
-                   ' REFERENCES ', quote_ident(parent.tenant_column))) END
+               child.relation, k.conname, widened) END
 FROM pg_constraint k
 JOIN eventloom._guarded_tables parent ON parent.relation = k.confrelid AND parent.scoped
 LEFT JOIN eventloom._guarded_tables child ON child.relation = k.conrelid
+CROSS JOIN eventloom._foreign_key_with_tenant(k.oid, child.tenant_column, parent.tenant_column) widened
 WHERE k.conparentid = 0 AND (k.conrelid, k.conname) NOT IN (TABLE global)
   AND NOT EXISTS (SELECT FROM unnest(k.conkey, k.confkey) AS pair (own, foreign_column)
                   WHERE pair.foreign_column = parent.tenant_number
@@ -215,12 +231,13 @@ SELECT CASE WHEN r.rolsuper THEN 'warning' ELSE 'error' END, 'role_bypasses_poli
 FROM pg_roles r
 WHERE r.oid IN (TABLE application) AND (r.rolsuper OR r.rolbypassrls)
 UNION ALL
-SELECT DISTINCT 'error', CASE WHEN p.privilege_type = 'TRUNCATE' THEN 'role_can_truncate' ELSE 'role_can_write' END,
+SELECT DISTINCT 'error', CASE p.privilege_type WHEN 'TRUNCATE' THEN 'role_can_truncate'
+                                               WHEN 'TRIGGER' THEN 'role_can_add_triggers' ELSE 'role_can_write' END,
        g.name, format('It has %s on %s, which goes around eventloom''s checks.', p.privilege_type, p.relation),
        format('REVOKE %s ON %s FROM %s CASCADE;', p.privilege_type, p.relation, g.name)
 FROM privileges p,
 LATERAL (SELECT CASE WHEN p.grantee = 0 THEN 'PUBLIC' ELSE p.grantee::regrole::text END AS name) g
-WHERE p.privilege_type = 'TRUNCATE' OR p.ours AND p.privilege_type IN ('INSERT', 'UPDATE', 'DELETE', 'TRIGGER')
+WHERE p.privilege_type IN ('TRUNCATE', 'TRIGGER') OR p.ours AND p.privilege_type IN ('INSERT', 'UPDATE', 'DELETE')
 UNION ALL
 SELECT 'error', 'role_can_write', r.oid::regrole::text, 'As a member of pg_write_all_data it can write events directly.',
        CASE WHEN EXISTS (SELECT FROM pg_auth_members m WHERE m.member = r.oid AND m.roleid = to_regrole('pg_write_all_data'))

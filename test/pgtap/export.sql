@@ -78,11 +78,23 @@ SELECT is(outcome('app', 'a', $$SELECT export_tenant('a')$$), '42501', 'exports 
 SELECT _fence('b');
 SELECT is(outcome('boss', NULL, $$SELECT export_tenant('b')$$), 'LM005', 'the copy that a move leaves is not exported');
 
--- Restoring a tenant in place
+-- Restoring a tenant in place, as the manual does it
+SET ROLE boss;
+CREATE TABLE public.handled (tenant text, mode text);
+CREATE FUNCTION public.note_inline(e envelope) RETURNS void LANGUAGE sql AS $$INSERT INTO handled (mode) VALUES ('inline')$$;
+CREATE FUNCTION public.note_async(e envelope) RETURNS void LANGUAGE sql AS $$INSERT INTO handled (mode) VALUES ('async')$$;
+SELECT protect_table('handled');
+SELECT create_projection(mode, 1, 'note_' || mode, mode, '{B}') FROM unnest('{inline, async}'::text[]) mode;
+RESET ROLE;
 SELECT suspend_tenant('a'), decide_retention('a', 'delete', 'restore');
 CALL delete_tenant('a');
 SELECT is(outcome('boss', NULL, $$SELECT export_tenant('a')$$), 'LM005', 'a deleted tenant has nothing to export');
-SELECT import_tenant('a', 'exported'), activate_tenant('a');
-SELECT is(outcome('app', 'a', 'SELECT head_offset()'), '1506', 'but can be restored');
+SELECT import_tenant('a', 'exported');
+SELECT is_empty($$SELECT FROM handled WHERE tenant = 'a'$$, 'an import runs no projection');
+SELECT outcome('boss', NULL, $$SELECT count(replay_projection('a', name, version)) FROM projections WHERE mode <> 'external'$$) \gset
+SELECT activate_tenant('a');
+CALL run_projections();
+SELECT bag_eq($$SELECT mode FROM handled WHERE tenant = 'a'$$, ARRAY['inline', 'async'], 'a replay rebuilds the read models');
+SELECT is(outcome('app', 'a', 'SELECT head_offset()'), '1506', 'the tenant is back');
 SELECT is_empty('TABLE retention_decisions', 'without the decision that deleted it');
 SELECT finish();

@@ -86,6 +86,27 @@ SELECT is(outcome('app', :id, 'INSERT INTO parts (n) VALUES (2) RETURNING org'),
 SELECT is(outcome('app', :id, format('SELECT sum(n) FROM %s', t)), '2', format('%s is isolated', t)) FROM unnest('{parts, parts_low}'::text[]) t;
 SELECT is(outcome('app', t, 'SELECT sum(n) FROM parts'), '22P02', format('tenant %s is not that uuid', t)) FROM unnest(ARRAY['a', upper(:id)]) t;
 
+-- Other columns that can hold a tenant
+CREATE DOMAIN public.slug AS varchar(40);
+CREATE DOMAIN public.label AS text;
+CREATE DOMAIN public.org_id AS uuid;
+CREATE FUNCTION public.try_column(type text, tenant text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    result text;
+BEGIN
+    EXECUTE format('CREATE TABLE public.typed ("The Tenant" %s); INSERT INTO typed VALUES (gen_random_uuid())', type);
+    GRANT SELECT, INSERT ON typed TO app;
+    PERFORM protect_table('typed', 'The Tenant'), outcome('app', tenant, 'INSERT INTO typed DEFAULT VALUES');
+    result := concat_ws(' ', outcome('app', tenant, 'SELECT string_agg("The Tenant"::text, '' '') FROM typed'),
+                        (SELECT string_agg(rule, ' ') FROM validate_tenancy()),
+                        (SELECT 'listed' FROM protected_tables WHERE relation = to_regclass('typed')));
+    PERFORM unprotect_table('typed');
+    DROP TABLE typed;
+    RETURN result;
+END $$;
+SELECT is(try_column(type, :id), :id || ' listed', type || ' is isolated')
+FROM unnest(ARRAY['slug', 'label', 'org_id', 'varchar', 'text COLLATE "POSIX"']) type;
+
 -- The application's own policies keep their force.
 SET ROLE boss;
 CREATE TABLE public.drafts (tenant varchar(20), published boolean);

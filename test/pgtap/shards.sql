@@ -29,11 +29,11 @@ SELECT is(count(*) FILTER (WHERE tenant = events - recent_events || '+' || recen
 COMMIT;
 SELECT count(_set_state(tenant, 'moved', 'move_tenant')) FROM tenants \gset
 
--- By the sum of their shares, a busy tenant and an archive weigh nearly the same, and they alternate in that order.
+-- By the sum of their shares, these come in the order given, and both archives would land on one shard.
+CALL fill('busy-1', 0, 550, 1);
 CALL fill('archive-1', 1000, 0, 1000);
-CALL fill('busy-1', 0, 490, 1);
 CALL fill('archive-2', 990, 0, 1000);
-CALL fill('busy-2', 0, 480, 1);
+CALL fill('busy-2', 0, 420, 1);
 SELECT is((verdict, tenants)::text, '(ready,4)', 'archives and busy tenants can be balanced; moved ones do not count')
 FROM shard_readiness(2);
 SELECT is(array_agg(members), '{"archive busy", "archive busy"}', 'each shard gets one of each')

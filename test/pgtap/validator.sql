@@ -42,6 +42,12 @@ SELECT trial(fault, wanted) FROM (VALUES
     ('ALTER TABLE users ADD EXCLUDE USING gist (during WITH &&)', 'error exclusion_without_tenant'),
     ('CREATE TABLE orders (tenant text, id int PRIMARY KEY, parent int REFERENCES orders); SELECT protect_table(''orders'')',
      'error foreign_key_without_tenant, error unique_without_tenant'),
+    ('CREATE TABLE "a USING (b" ("Org" text, "c REFERENCES (d" int UNIQUE, up int REFERENCES "a USING (b" ("c REFERENCES (d"));
+      CREATE UNIQUE INDEX ON "a USING (b" (up); SELECT protect_table(''"a USING (b"'', ''Org'')',
+     'error foreign_key_without_tenant, error unique_without_tenant'),
+    ('CREATE TABLE logs_1 PARTITION OF logs FOR VALUES IN (1); ALTER TABLE logs ADD PRIMARY KEY (n);
+      ALTER TABLE users ADD FOREIGN KEY (id) REFERENCES logs',
+     'error foreign_key_without_tenant, error partition_exposed, error unique_without_tenant'),
     ('ALTER TABLE users ADD FOREIGN KEY (tenant) REFERENCES tenants', 'warning foreign_key_to_tenants'),
     ('ALTER TABLE users DISABLE ROW LEVEL SECURITY', 'error row_security_off'),
     ('ALTER TABLE events NO FORCE ROW LEVEL SECURITY', 'error row_security_off'),
@@ -70,7 +76,8 @@ SELECT trial(fault, wanted) FROM (VALUES
      'warning function_bypasses_policy'),
     ('CREATE ROLE heir BYPASSRLS IN ROLE alice', 'error role_bypasses_policy'),
     ('ALTER ROLE app SUPERUSER', 'warning role_bypasses_policy'),
-    ('GRANT ALL ON users TO app', 'error role_can_truncate'),
+    ('GRANT TRUNCATE ON users TO app', 'error role_can_truncate'),
+    ('GRANT ALL ON users TO app', 'error role_can_add_triggers, error role_can_truncate'),
     ('GRANT INSERT ON events TO PUBLIC', 'error role_can_write'),
     ('GRANT UPDATE (data) ON events TO app', 'error role_can_write'),
     ('GRANT pg_write_all_data TO app', 'error role_can_write'),
@@ -91,6 +98,20 @@ SELECT declare_global_key('users', 'one_login', 'logins'), undeclare_global_key(
 SELECT is(array_agg(object), '{"one_login on public.users"}', 'a declaration can be taken back') FROM validate_tenancy();
 SELECT throws_ok($$SELECT declare_global_key('users', 'typo', 'logins')$$, '42704', NULL, 'and must name a key');
 DROP INDEX one_login;
+
+-- A mended foreign key behaves as before, or is left to its author.
+BEGIN;
+CREATE TABLE tasks (tenant text NOT NULL, id int PRIMARY KEY, parent int REFERENCES tasks ON DELETE SET NULL DEFERRABLE);
+INSERT INTO tasks VALUES ('a', 1, NULL), ('a', 2, 1);
+SELECT protect_table('tasks');
+SELECT fix FROM validate_tenancy() \gexec
+DELETE FROM tasks WHERE id = 1;
+SELECT is(tasks::text, '(a,2,)', 'ON DELETE SET NULL spares the tenant') FROM tasks;
+ALTER TABLE tasks ADD partner text, ADD FOREIGN KEY (partner, parent) REFERENCES users;
+SELECT is(array_agg((rule, fix)::text), '{"(foreign_key_without_tenant,)"}', 'a key that names another tenant has no fix')
+FROM validate_tenancy();
+DROP TABLE tasks;
+COMMIT;
 
 -- Field case 19
 CALL put('a', 's', 'T');
