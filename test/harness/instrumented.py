@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import shutil
 from collections import defaultdict
@@ -14,6 +15,8 @@ from .suites import run_suites
 from .workspace import BUILD, HarnessError, run, workspace
 
 COVERAGE_TARGET = 90
+SANITIZER_REPORT = re.compile(r"^.*(?:: runtime error: |ERROR: AddressSanitizer).*(?:\n.*){0,12}",
+                              re.MULTILINE)
 
 
 def add_to_variant(cflags: str, **environment: str) -> None:
@@ -32,7 +35,15 @@ def sanitize(only: str) -> int:
     add_to_variant("-fsanitize=address,undefined -fno-omit-frame-pointer", LD_PRELOAD=runtime,
                    ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=4",
                    UBSAN_OPTIONS="print_stacktrace=1")
-    return run_suites(only)
+    status = run_suites(only)
+
+    # Some servers outlive their test, or are stopped after the last look at their log.
+    logs = list(workspace().path.glob("server-*/server.log"))
+    reports = [report for log in logs
+               for report in SANITIZER_REPORT.findall(log.read_text(errors="replace"))]
+    print(*reports, f"{len(reports)} sanitizer reports in the logs of {len(logs)} servers",
+          sep="\n")
+    return status or int(bool(reports))
 
 
 def coverage(only: str) -> int:
