@@ -3,10 +3,20 @@
 import argparse
 import signal
 import subprocess
+from pathlib import Path
 
 from .command import run_command
+from .database import Database
 from .server import Server
 from .workspace import ROOT, HarnessError
+
+
+def echo_script(database: Database, script: Path, *options: str) -> int:
+    # psql echoes a line that holds a space, but not an empty one.
+    text = script.read_text().replace("\n\n", "\n \n")
+    return database.server.run(
+        "psql", "-Xq", "--echo-all", "--pset=pager=off", *options, database.name,
+        input=text, stdout=None, stderr=subprocess.STDOUT, cwd=ROOT, check=False).returncode
 
 
 def main() -> int:
@@ -17,11 +27,7 @@ def main() -> int:
     with Server(listen_addresses="") as server:
         database = server.create_database("demo")
         if script:
-            # psql echoes a line that holds a space, but not an empty one.
-            text = (ROOT / script).read_text().replace("\n\n", "\n \n")
-            status = server.run("psql", "-Xq", "--echo-all", "--pset=pager=off", database.name,
-                                input=text, stdout=None, stderr=subprocess.STDOUT, cwd=ROOT,
-                                check=False).returncode
+            status = echo_script(database, ROOT / script)
         else:
             print("eventloom is installed in this database. The server and its data go away when "
                   f"you leave psql.\nFor a second connection: psql \"{database.conninfo()}\"\n")

@@ -21,7 +21,7 @@ STATEMENTS = {
 
 def create(bench: Bench, statement: str, tenants: int) -> float:
     database = Eventloom(bench.server).database
-    database.execute("CREATE TABLE plain (LIKE eventloom.tenants INCLUDING INDEXES)")
+    database.execute("CREATE TABLE plain (LIKE eventloom.tenants INCLUDING ALL)")
     conn = database.connect()
     start = time.perf_counter()
     conn.execute(statement, [tenants])
