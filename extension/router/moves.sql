@@ -161,7 +161,7 @@ BEGIN
         DELETE FROM eventloom_router.moves m WHERE m.tenant = tenant;
         PERFORM eventloom._audit('move_tenant', tenant,
             jsonb_build_object('source', move.source, 'target', move.target, 'events', move.copied));
-        RAISE NOTICE 'tenant "%" is now in "%", with % events', tenant, move.target, move.copied;
+        RAISE NOTICE 'tenant "%" is now in "%", at offset %', tenant, move.target, move.copied;
         RETURN false;
     END CASE;
 

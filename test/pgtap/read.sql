@@ -86,4 +86,8 @@ SELECT cmp_ok(pg_temp.buffers($$SELECT FROM read_log(tags => '{common,rare}')$$)
               'nor does a tag filter, under row-level security');
 RESET ROLE;
 
+CREATE TABLE kept AS SELECT * FROM read_log();
+ALTER TABLE kept ADD COLUMN added int;
+SELECT is((SELECT count(added) FROM kept), 0::bigint, 'a copied envelope has nothing behind its last column');
+
 SELECT * FROM finish();

@@ -184,6 +184,12 @@ call_add_envelope(Rows *rows, const Event *event)
 	call_add_row(rows, values, nulls);
 }
 
+void
+call_add_tuple(Rows *rows, HeapTuple row)
+{
+	tuplestore_puttuple(rows->result->setResult, row);
+}
+
 Datum
 call_end_rows(Rows *rows)
 {

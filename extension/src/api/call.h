@@ -8,6 +8,7 @@
 #ifndef EVENTLOOM_CALL_H
 #define EVENTLOOM_CALL_H
 
+#include "access/htup.h"
 #include "fmgr.h"
 #include "utils/jsonb.h"
 
@@ -63,6 +64,7 @@ typedef struct Rows
 extern void call_begin_rows(Rows *rows, FunctionCallInfo fcinfo, int column_count);
 extern void call_add_row(void *rows, Datum *values, bool *nulls); /* a RowCallback too */
 extern void call_add_envelope(Rows *rows, const Event *event);
+extern void call_add_tuple(Rows *rows, HeapTuple row);
 extern Datum call_end_rows(Rows *rows);
 
 #endif

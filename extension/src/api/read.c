@@ -25,6 +25,7 @@ PG_FUNCTION_INFO_V1(eventloom_head_offset);
 PG_FUNCTION_INFO_V1(eventloom_list_streams);
 
 #define UNBOUNDED PG_INT64_MAX
+#define PAGE_OF_RESULTS_BYTES ((Size) 1024 * 1024)
 
 typedef struct Read
 {
@@ -41,7 +42,7 @@ begin_read(FunctionCallInfo fcinfo)
 	return (Read){.tenant = tenant, .reader = event_reader_open(tenant, GetActiveSnapshot())};
 }
 
-/* Every event that contributes to a result goes through here. */
+/* Every event that contributes to a result goes through here, or through return_scan. */
 static const Event *
 hand_out(Read *read, const Event *event)
 {
@@ -56,11 +57,25 @@ end_read(Read *read)
 	barrier_wait(read->barrier.writer);
 }
 
+/* Returns the rest of the scan that the reader has begun. */
+static Datum
+return_scan(Rows *rows, Read *read, int64 wanted)
+{
+	StoredEnvelope envelope;
+
+	while (wanted-- > 0 && event_reader_next_envelope(read->reader, &envelope))
+	{
+		barrier_include(&read->barrier, envelope.tenant_offset, envelope.writer);
+		call_add_tuple(rows, envelope.row);
+	}
+	end_read(read);
+	return call_end_rows(rows);
+}
+
 /* read_stream(stream, from_version, to_version, max_count, backward, tenant) */
 Datum
 eventloom_read_stream(PG_FUNCTION_ARGS)
 {
-	const Event *event;
 	text *stream;
 	int64 from_version;
 	int64 to_version;
@@ -77,10 +92,7 @@ eventloom_read_stream(PG_FUNCTION_ARGS)
 
 	event_reader_scan_stream(read.reader, stream, from_version, to_version,
 							 DatumGetBool(call_required(fcinfo, 4, "backward")));
-	while (wanted-- > 0 && (event = event_reader_next(read.reader)) != NULL)
-		call_add_envelope(&rows, hand_out(&read, event));
-	end_read(&read);
-	return call_end_rows(&rows);
+	return return_scan(&rows, &read, wanted);
 }
 
 /*
@@ -121,11 +133,21 @@ eventloom_load_stream(PG_FUNCTION_ARGS)
 	}
 	else
 		event_reader_scan_stream(read.reader, stream, 0, UNBOUNDED, false);
+	return return_scan(&rows, &read, UNBOUNDED);
+}
 
-	while ((event = event_reader_next(read.reader)) != NULL)
-		call_add_envelope(&rows, hand_out(&read, event));
-	end_read(&read);
-	return call_end_rows(&rows);
+/*
+ * glibc gives the memory of each page of results back to the kernel, and faulting
+ * it in again is a tenth of the next read. It keeps twice its largest freed block.
+ */
+static void
+keep_memory_for_pages(void)
+{
+	static bool done;
+
+	if (!done)
+		pfree(palloc(PAGE_OF_RESULTS_BYTES));
+	done = true;
 }
 
 static Datum
@@ -152,6 +174,7 @@ eventloom_read_log(PG_FUNCTION_ARGS)
 	int64 after_offset;
 	int64 wanted;
 	int64 up_to;
+	text *prefix;
 	Rows rows;
 	Read read;
 
@@ -166,9 +189,17 @@ eventloom_read_log(PG_FUNCTION_ARGS)
 	if (!PG_ARGISNULL(4))
 		filter.tag_count =
 			input_label_array(PG_GETARG_DATUM(4), MAX_TAGS, &filter.tags, ARGUMENT_PLACE("tags"));
+	prefix = call_stream_fragment(fcinfo, 5, "stream_prefix");
 
+	keep_memory_for_pages();
+	if (filter.type_count + filter.tag_count + VARSIZE_ANY_EXHDR(prefix) == 0 &&
+		after_offset < up_to)
+	{
+		event_reader_scan_log(read.reader, after_offset + 1, up_to);
+		return return_scan(&rows, &read, wanted);
+	}
 	return return_matches(&rows, &read, query_scan_begin(read.reader, &query, after_offset, up_to),
-						  wanted, call_stream_fragment(fcinfo, 5, "stream_prefix"));
+						  wanted, prefix);
 }
 
 /* read_query(query, after_offset, max_count, tenant) */

@@ -101,7 +101,8 @@ raise_error(ErrorData *error, const text *tenant)
 	char *hint = after_marker(error->hint, "Remote hint: ");
 
 	/* Where the database is, is not the caller's business. */
-	if (error->sqlerrcode == ERRCODE_INTERNAL_ERROR || error->sqlerrcode == ERRCODE_ADMIN_SHUTDOWN ||
+	if (error->sqlerrcode == ERRCODE_INTERNAL_ERROR ||
+		error->sqlerrcode == ERRCODE_ADMIN_SHUTDOWN ||
 		(error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE && message == NULL))
 		ereport(
 			ERROR,
@@ -120,7 +121,8 @@ raise_error(ErrorData *error, const text *tenant)
 }
 
 void
-route_call(Statement *statement, Argument *arguments, long wait_milliseconds, RowCallback callback, void *state)
+route_call(Statement *statement, Argument *arguments, long wait_milliseconds, RowCallback callback,
+		   void *state)
 {
 	Call call = {statement, arguments, callback, state};
 	Route route = find_route(arguments[1]);

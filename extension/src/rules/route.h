@@ -12,7 +12,7 @@
  * cluster, is filled in here; the second is the tenant. A call that waits on
  * purpose gets that much longer than its server's timeout.
  */
-extern void route_call(Statement *statement, Argument *arguments, long wait_milliseconds, RowCallback callback,
-					   void *state);
+extern void route_call(Statement *statement, Argument *arguments, long wait_milliseconds,
+					   RowCallback callback, void *state);
 
 #endif

@@ -7,12 +7,15 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/table.h"
 #include "utils/memutils.h"
 
 #include "name.h"
 #include "storage/cursor.h"
 #include "storage/event_reader.h"
+
+#define OFFSET_COLUMN 4
 
 struct EventReader
 {
@@ -25,7 +28,7 @@ struct EventReader
 	ScanDirection direction;
 	Event event;
 	MemoryContext memory;
-	MemoryContext event_memory; /* for names that were toasted */
+	MemoryContext event_memory; /* for names that were toasted, and copies of rows */
 };
 
 EventReader *
@@ -180,6 +183,27 @@ const Event *
 event_reader_next(EventReader *reader)
 {
 	return current_event(reader, reader->scan, cursor_next(reader->scan, reader->direction));
+}
+
+bool
+event_reader_next_envelope(EventReader *reader, StoredEnvelope *envelope)
+{
+	TupleTableSlot *slot = reader->scan->row;
+	MemoryContext caller;
+	bool null;
+
+	if (!cursor_next(reader->scan, reader->direction))
+		return false;
+	envelope->tenant_offset = DatumGetInt64(slot_getattr(slot, OFFSET_COLUMN, &null));
+	envelope->writer = cursor_row_writer(reader->scan);
+
+	/* The envelope is the row's first columns, so the rest can just be disowned. */
+	MemoryContextReset(reader->event_memory);
+	caller = MemoryContextSwitchTo(reader->event_memory);
+	envelope->row = ExecCopySlotHeapTuple(slot);
+	MemoryContextSwitchTo(caller);
+	HeapTupleHeaderSetNatts(envelope->row->t_data, ENVELOPE_COLUMNS);
+	return true;
 }
 
 int

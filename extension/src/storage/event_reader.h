@@ -8,11 +8,19 @@
 #ifndef EVENTLOOM_EVENT_READER_H
 #define EVENTLOOM_EVENT_READER_H
 
+#include "access/htup.h"
 #include "utils/snapshot.h"
 
 #include "storage/event.h"
 
 typedef struct EventReader EventReader;
+
+typedef struct StoredEnvelope
+{
+	HeapTuple row; /* an eventloom.envelope */
+	int64 tenant_offset;
+	TransactionId writer;
+} StoredEnvelope;
 
 /*
  * Under the tenant's lock pass SnapshotSelf: it sees the latest commits and
@@ -39,6 +47,9 @@ extern void event_reader_scan_log(EventReader *reader, int64 from_offset, int64 
 extern void event_reader_scan_stream(EventReader *reader, const text *stream, int64 from_version,
 									 int64 to_version, bool backward);
 extern const Event *event_reader_next(EventReader *reader);
+
+/* The same, for an event that is only passed on: its row, which is not taken apart. */
+extern bool event_reader_next_envelope(EventReader *reader, StoredEnvelope *envelope);
 
 /* Stores up to `capacity` offsets of events with the tag, ascending. Returns how many. */
 extern int event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset,
