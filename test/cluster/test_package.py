@@ -7,14 +7,16 @@ import zipfile
 
 import pytest
 
-from harness import ROOT, Installation, install
+from harness import ROOT, Installation, Variant, install
 from harness.build import PgConfig, make_environment
 from harness.marks import needs, runs_once
 from harness.workspace import run
 from test_docs import problems
 
 pytestmark = [runs_once, needs("git"),
-              pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")]
+              pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout"),
+              pytest.mark.skipif(bool(Variant.from_environment().environment),
+                                 reason="packages are built and run without instrumentation")]
 
 VERSION = re.search(r"default_version = '(.*)'", (ROOT / "eventloom.control").read_text())[1]
 

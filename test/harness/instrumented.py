@@ -31,8 +31,12 @@ def sanitize(only: str) -> int:
     runtime = run("gcc", "-print-file-name=libasan.so").stdout.strip()
     if not Path(runtime).is_absolute():
         raise HarnessError("gcc has no AddressSanitizer library")
+    starter = workspace().directory("asan") / "early_asan.so"
+    run("gcc", "-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-z,initfirst", "-o", starter,
+        Path(__file__).with_name("early_asan.c"))
     # PostgreSQL frees nothing at exit, and some tests measure how much a backend grows.
-    add_to_variant("-fsanitize=address,undefined -fno-omit-frame-pointer", LD_PRELOAD=runtime,
+    add_to_variant("-fsanitize=address,undefined -fno-omit-frame-pointer",
+                   LD_PRELOAD=f"{runtime} {starter}",
                    ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=4",
                    UBSAN_OPTIONS="print_stacktrace=1")
     status = run_suites(only)
