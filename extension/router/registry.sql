@@ -36,6 +36,12 @@ CREATE INDEX placements_database_idx ON eventloom_router.placements (database);
 COMMENT ON TABLE eventloom_router.placements IS 'The database that each tenant''s calls go to.';
 SELECT pg_extension_config_dump('eventloom_router.placements', '');
 
+-- Sessions cache what these two tables say.
+CREATE TRIGGER invalidate AFTER INSERT OR UPDATE OR DELETE OR TRUNCATE ON eventloom_router.servers
+    EXECUTE FUNCTION eventloom._invalidate();
+CREATE TRIGGER invalidate AFTER UPDATE OR DELETE OR TRUNCATE ON eventloom_router.placements
+    EXECUTE FUNCTION eventloom._invalidate();
+
 CREATE TABLE eventloom_router.moves (
     tenant               text COLLATE "C" PRIMARY KEY,
     source               text COLLATE "C" NOT NULL,

@@ -19,15 +19,9 @@
 #include "rules/attempt.h"
 #include "rules/route.h"
 #include "sqlstate.h"
+#include "storage/routes.h"
 
 #define MOVE_POLL_MILLISECONDS 10
-
-typedef struct Route
-{
-	text *cluster;
-	int timeout_seconds;
-	bool switching; /* a move may have fenced it */
-} Route;
 
 typedef struct Call
 {
@@ -36,23 +30,6 @@ typedef struct Call
 	RowCallback callback;
 	void *state;
 } Call;
-
-static void
-keep_route(void *route, Datum *values, bool *nulls)
-{
-	*(Route *) route =
-		(Route){DatumGetTextPCopy(values[0]), DatumGetInt32(values[1]), DatumGetBool(values[2])};
-}
-
-static Route
-find_route(Argument tenant)
-{
-	static Statement query = {"SELECT * FROM eventloom_router._route($1)"};
-	Route route = {0};
-
-	privileged_rows(&query, ARGUMENTS(tenant), keep_route, &route);
-	return route;
-}
 
 static void
 run_call(void *state)
@@ -125,29 +102,31 @@ route_call(Statement *statement, Argument *arguments, long wait_milliseconds, Ro
 		   void *state)
 {
 	Call call = {statement, arguments, callback, state};
-	Route route = find_route(arguments[1]);
+	const text *tenant = DatumGetTextPP(arguments[1].value);
+	Route route = routes_cached(tenant);
 	TimestampTz deadline = GetCurrentTimestamp() + route.timeout_seconds * USECS_PER_SEC;
 
 	for (;;)
 	{
-		const text *tried = route.cluster;
+		NameData tried = route.cluster;
 		bool moved = route.switching;
 		ErrorData *error;
 
-		arguments[0] = TEXT_ARGUMENT(route.cluster);
+		arguments[0] = TEXT_ARGUMENT(cstring_to_text(NameStr(route.cluster)));
 		error = call_within(&call, route.timeout_seconds * 1000L + wait_milliseconds);
 		if (error == NULL)
 			return;
 		if (error->sqlerrcode != ERRCODE_TENANT_NOT_ACTIVE)
-			raise_error(error, DatumGetTextPP(arguments[1].value));
+			raise_error(error, tenant);
 
 		/* A fenced copy has done nothing, so the call can be repeated. */
-		while ((route = find_route(arguments[1])).switching && GetCurrentTimestamp() < deadline)
+		while ((route = routes_look_up(tenant)).switching && GetCurrentTimestamp() < deadline)
 		{
 			moved = true;
 			wakeup_nap(MOVE_POLL_MILLISECONDS);
 		}
-		if (GetCurrentTimestamp() >= deadline || (!moved && name_equals(route.cluster, tried)))
-			raise_error(error, DatumGetTextPP(arguments[1].value));
+		if (GetCurrentTimestamp() >= deadline ||
+			(!moved && namestrcmp(&tried, NameStr(route.cluster)) == 0))
+			raise_error(error, tenant);
 	}
 }

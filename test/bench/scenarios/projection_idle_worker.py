@@ -18,6 +18,8 @@ SETUP = """
         eventloom.append(eventloom.set_tenant(n::text), 's', 0, NULL, '{{"type": "T"}}');
     CREATE FUNCTION ignore(e eventloom.envelope) RETURNS text RETURN e.type;
     SELECT eventloom.create_projection('p' || n, 1, 'ignore') FROM generate_series(1, 5) n"""
+CAUGHT_UP = """SELECT FROM eventloom.checkpoints, pg_sleep(0.5)
+               WHERE tenant_offset = 1 HAVING count(*) = %s"""
 PROCESSES = "SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'eventloom%' ORDER BY 1"
 
 
@@ -31,9 +33,8 @@ def run(bench: Bench) -> Iterator[Figure]:
         database = server.create_database()
         database.execute(SETUP.format(tenants=tenants))
         conn = database.connect()
-        wait_until(lambda: conn.execute("""SELECT pg_sleep(0.5), count(*) FROM eventloom.checkpoints
-                                           WHERE tenant_offset = 1""").fetchall()[0][1]
-                   == 5 * tenants, "the projections", timeout=1800)
+        wait_until(lambda: conn.execute(CAUGHT_UP, [5 * tenants]).rowcount, "the projections",
+                   timeout=1800)
         pids = [pid for (pid,) in conn.execute(PROCESSES)]
 
         def trial() -> float:

@@ -19,7 +19,7 @@ from ..routed import new_fleet
 from ..session import SETTINGS, Bench
 from ..workloads import history_view
 
-APPEND = """SELECT tenant_offset FROM eventloom_router.append('live', 'any', NULL, '{"type": "T"}')"""
+APPEND = """SELECT tenant_offset FROM eventloom_router.append('s', 'any', NULL, '{"type": "T"}')"""
 
 
 class Move(NamedTuple):

@@ -99,8 +99,8 @@ def test_everything_of_the_tenant_arrives(fleet, shards):
     awkward = {"text": "q'\" \\ \\\\ \n é 😀 {,}", "n": 1e-30}
     first = append(conn, "s", 0, "command", awkward)
     append(conn, "secret", data={"card": "4111"})
-    for call in ("save_snapshot('s', 1, '{\"q\": \"\\\\ \\\"\"}')", "save_snapshot('secret', 1, '4111')",
-                 "close_stream('old', 3)", "save_checkpoint('mail', 1, 0, 7)"):
+    for call in ("save_snapshot('s', 1, '{\"q\": \"\\\\ \\\"\"}')", "close_stream('old', 3)",
+                 "save_snapshot('secret', 1, '4111')", "save_checkpoint('mail', 1, 0, 7)"):
         conn.execute(f"SELECT eventloom_router.{call}")
 
     # These happen after their rows were copied.
@@ -112,9 +112,9 @@ def test_everything_of_the_tenant_arrives(fleet, shards):
 
     assert exported(two, "acme") == before and '"card"' not in str(before)
     assert append(conn, "s", 0, "command", awkward) == first
-    assert conn.execute("""SELECT eventloom_router.checkpoint('mail', 1),
-        eventloom_router.imported_offset(20),
-        (SELECT count(*) FROM eventloom_router.read_log(tags => '{t7}'))""").fetchone() == (9, 302, 3)
+    assert conn.execute("""
+        SELECT eventloom_router.checkpoint('mail', 1), eventloom_router.imported_offset(20),
+               count(*) FROM eventloom_router.read_log(tags => '{t7}')""").fetchone() == (9, 302, 3)
     with raises_sqlstate("LM006"):
         append(conn, "old")
 
@@ -128,7 +128,7 @@ def test_an_erasure_warns_of_an_old_copy(fleet, shards):
     fleet.admin.execute("SELECT eventloom_router.erase_stream('acme', 'filled-1', 'asked')")
     assert "delete_old_copies" in warnings[0]
     fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
-    assert (exported(two, "acme"), head(fleet.client("acme"))) == ([], 301)
+    assert (two.execute("TABLE eventloom.events"), head(fleet.client("acme"))) == ([], 301)
 
 
 @pytest.mark.parametrize("ending", ["resume", "abort"])
@@ -208,6 +208,16 @@ def test_a_copy_that_differs_is_not_switched_to(fleet, shards):
         move(fleet, server="west")
 
 
+def test_an_idle_session_follows_a_move(fleet, shards):
+    """Its remembered route leads to a database that is gone."""
+    move(fleet, server="west")
+    conn = fleet.client("acme")
+    assert append(conn) == 301
+    move(fleet, "two")
+    fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
+    assert append(conn) == 302
+
+
 def test_a_suspended_tenant_stays_suspended(fleet, shards):
     step_to(fleet, "switching")
     fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme')")
@@ -232,7 +242,7 @@ def test_protected_rows_stay_behind_only_by_consent(fleet, shards):
     assert two.execute("TABLE seen") == one.execute("TABLE seen") != []
 
     fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
-    assert (one.execute("TABLE seen"), exported(one, "acme")) == ([], [])
+    assert (one.execute("TABLE seen"), one.execute("TABLE eventloom.events")) == ([], [])
     assert state(one, "acme") == "moved"
 
 
