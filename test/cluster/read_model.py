@@ -14,7 +14,8 @@ SCHEMA = """
     CREATE TABLE faults (fault text);
     CREATE FUNCTION total(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS $$
     BEGIN
-        INSERT INTO totals AS t VALUES (eventloom.current_tenant(), 1, e.tenant_offset, current_user)
+        INSERT INTO totals AS t
+        VALUES (eventloom.current_tenant(), 1, e.tenant_offset, current_user)
         ON CONFLICT (tenant) DO UPDATE
         SET events = t.events + 1, weighted = t.weighted + (t.events + 1) * e.tenant_offset;
         IF e.data <> '{}' THEN
@@ -98,7 +99,7 @@ class Gate:
 
 @contextlib.contextmanager
 def running(conn, query=RUN, arguments=None):
-    """Runs a statement in a thread and yields its future. What still runs at the end is cancelled."""
+    """Runs a statement in a thread and yields its future. Cancels it if it outlasts the block."""
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(conn.execute, query, arguments)
         try:

@@ -7,7 +7,8 @@ from harness import raises_sqlstate
 from read_model import RUN, SCHEMA, add_tenants, matches_log, status
 
 ACCOUNTS = """
-    CREATE TABLE accounts (org text, id int, gone int, balance int, pin text, PRIMARY KEY (org, id));
+    CREATE TABLE accounts (org text, id int, gone int, balance int, pin text,
+                           PRIMARY KEY (org, id));
     ALTER TABLE accounts DROP gone;
     SELECT eventloom.capture_table('accounts', 'account-', 'org', '{pin}');
     INSERT INTO accounts SELECT 'a', id, 0, 'hush' FROM generate_series(1, 5) id"""

@@ -155,7 +155,8 @@ def test_retries_slow_down_and_then_one_tenant_pauses(db):
         delay = datetime.timedelta(milliseconds=60 * 2 ** (attempts - 1))
         assert retry_at - at <= delay and retry_at <= next_at
     for (attempts, _, retry_at), (_, _, previous_retry) in zip(tries[1:-1], tries):
-        assert retry_at - previous_retry >= datetime.timedelta(milliseconds=60 * 2 ** (attempts - 1))
+        delay = datetime.timedelta(milliseconds=60 * 2 ** (attempts - 1))
+        assert retry_at - previous_retry >= delay
 
     event_id = db.value("SELECT event_id FROM eventloom.events WHERE data ? 'fault'")
     assert status(db, "a", "checkpoint, lag, state, attempts, failed_offset, failed_event_id,"

@@ -34,8 +34,8 @@ def test_each_database_with_projections_gets_a_worker(preloaded):
     owners = [install(db) for db in databases]
     for db, owner in zip(databases, owners):
         put(db, "a", 5)
-        assert db.value(
-            "SELECT eventloom.wait_for_projection('totals', 1, 5, '40 s', eventloom.set_tenant('a'))")
+        assert db.value("""SELECT eventloom.wait_for_projection('totals', 1, 5, '40 s',
+                                                                eventloom.set_tenant('a'))""")
         assert db.execute("SELECT events, role FROM totals") == [(5, owner)]
         assert len(workers(db)) == 1
     wait_until(lambda: not workers(plain) and not workers(unused))
