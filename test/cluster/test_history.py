@@ -43,7 +43,8 @@ def survive(campaign, blows, report):
     assert {promise: how[:3] for promise, how in check(history, stored).items()} == {}
     outcomes = Counter(command.outcome.value for command in history.commands)
     report(f"{len(blows)} faults, {len(stored.events)} events, {len(history.reads)} reads, "
-           f"{len(stored.inlined)} projected inline, commands {dict(outcomes)}, errors {dict(campaign.errors)}")
+           f"{len(stored.inlined)} projected inline, commands {dict(outcomes)}, "
+           f"errors {dict(campaign.errors)}")
 
 
 @each_group_commit

@@ -119,7 +119,8 @@ def run_pytest(tally: Tally, files: list[Path], soak: bool) -> None:
     if not files:
         return
     failed_before = tally.failed
-    status = pytest.main([*map(str, files), *(["--soak"] if soak else [])], [PytestCounter(tally)])
+    options = ["--soak", "--override-ini=faulthandler_timeout=3600"] if soak else []
+    status = pytest.main([*map(str, files), *options], [PytestCounter(tally)])
     if status != pytest.ExitCode.OK and tally.failed == failed_before:
         tally.record("test/cluster", f"pytest ended with {status!r}")
 
