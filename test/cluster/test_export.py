@@ -168,8 +168,8 @@ def test_of_two_imports_at_once_one_is_refused(db, acme):
     assert contents(db, "copy") == contents(db, "acme")
 
 
-def test_memory_stays_flat(db, acme, soak, report):
-    events, payload = (10_000_000, 10) if soak else (20_000, 4000)
+def test_memory_stays_flat(db, acme):
+    events, payload = 20_000, 4000
     acme.execute(f"""
         CREATE TEMP VIEW history AS
         SELECT i AS position, 's' || i % 1000 AS stream, 'T' AS type, ARRAY['t'] AS tags,
@@ -181,6 +181,5 @@ def test_memory_stays_flat(db, acme, soak, report):
     ]:
         with db.connect() as conn:
             growth = memory_growth(conn.info.backend_pid, lambda: conn.execute(statement))
-        report(f"{name} of {events:,} events: {growth / 2**20:.1f} MiB")
         assert growth < 32 * 2**20, name
     assert db.value("SELECT events FROM eventloom.tenant_stats WHERE tenant = 'copy'") == events

@@ -3,7 +3,6 @@
 One tenant is imported with import_events, projected, exported into a table and imported again.
 """
 
-import time
 from typing import Iterator
 
 from harness import HarnessError
@@ -27,17 +26,16 @@ STEPS = {
 }
 
 
-def measure(bench: Bench, events: int) -> dict[str, tuple[float, float]]:
-    """Each step's growth in megabytes, and its events a second."""
+def measure(bench: Bench, events: int) -> dict[str, float]:
+    """Each step's growth in megabytes."""
     store = Eventloom(bench.server)
     store.create_tenants(["tenant0"])
     store.database.execute(f"{history_view(events)}; {SETUP}")
     measured = {}
     for step, statement in STEPS.items():
         with store.database.connect() as conn:
-            start = time.perf_counter()
             growth = memory_growth(conn.info.backend_pid, lambda: conn.execute(statement))
-            measured[step] = growth / 1e6, events / (time.perf_counter() - start)
+            measured[step] = growth / 1e6
     if store.database.execute("SELECT tenant_offset FROM eventloom.checkpoints") != [(events,)] * 2:
         raise HarnessError("the projection, or its copy, did not reach the head")
     store.database.drop()
@@ -49,7 +47,5 @@ def run(bench: Bench) -> Iterator[Figure]:
     sizes = {f"{events:,} events": measure(bench, events) for events in (10 * small, small)}
     for step in STEPS:
         yield Figure(f"Memory of {step}", "MB",
-                     {size: [steps[step][0]] for size, steps in sizes.items()},
+                     {size: [steps[step]] for size, steps in sizes.items()},
                      [at_most(1.5, f"{small:,} events")])
-    yield Figure(f"Speed over {10 * small:,} events", "events/s",
-                 {step: [sizes[f"{10 * small:,} events"][step][1]] for step in STEPS})
