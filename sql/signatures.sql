@@ -27,7 +27,7 @@ SELECT format('%s to %s, %s', castsource::regtype, casttarget::regtype,
 FROM pg_cast WHERE 'expected_version'::regtype IN (castsource, casttarget) ORDER BY 1;
 
 -- Settings, which exist once a function has loaded the library
-SELECT current_tenant() IS NOT NULL;
+SELECT 'any'::expected_version;
 SELECT format('%s %s = %L%s, set by %s', name, vartype, boot_val || coalesce(unit, ''),
               coalesce(' of ' || enumvals::text, ' from ' || min_val || ' to ' || max_val), context)
 FROM pg_settings WHERE name LIKE 'eventloom.%' ORDER BY name COLLATE "C";

@@ -44,7 +44,7 @@ SELECT proname, prokind = 'p', pronargdefaults,
        coalesce(proargnames[:pronargs], array_fill(''::text, ARRAY[pronargs])),
        ARRAY(SELECT format_type(t, NULL) FROM unnest(proargtypes) t)
 FROM pg_proc
-WHERE pronamespace = 'eventloom'::regnamespace AND NOT 'internal'::regtype = ANY (proargtypes)
+WHERE pronamespace = %s::regnamespace AND NOT 'internal'::regtype = ANY (proargtypes)
   AND (proname !~ '^_' OR has_function_privilege('eventloom_writer', oid, 'EXECUTE'))
 ORDER BY 1, 5
 """
@@ -60,11 +60,13 @@ class Routine:
     defaults: int
     names: list[str]
     types: list[str]
+    schema: str
 
     def call(self, arguments):
         """A statement with a placeholder for each (name, type). It ignores search_path."""
-        return sql.SQL("{} eventloom.{}({})").format(
-            sql.SQL("CALL" if self.is_procedure else "SELECT"), sql.Identifier(self.name),
+        return sql.SQL("{} {}({})").format(
+            sql.SQL("CALL" if self.is_procedure else "SELECT"),
+            sql.Identifier(self.schema, self.name),
             sql.SQL(", ").join(
                 sql.SQL("{0} => %s::{1}" if name else "%s::{1}").format(
                     sql.Identifier(name),
@@ -82,8 +84,8 @@ class Routine:
             else bad_values.plausible(random, name, sql_type) for name, sql_type in arguments]
 
 
-def all_routines(db):
-    return [Routine(*row) for row in db.execute(ROUTINES)]
+def all_routines(db, schema="eventloom"):
+    return [Routine(*row, schema) for row in db.execute(ROUTINES, [schema])]
 
 
 def furnish(db):
