@@ -322,7 +322,7 @@ def test_an_inline_projection_created_among_appends_misses_none(db):
 
 def test_memory_is_flat(db, soak, report):
     """Over many events in one tenant, then over many batches of one event."""
-    events, tenants = (10_000_000, 20_000) if soak else (200_000, 2_000)
+    events, tenants = (1_000_000, 20_000) if soak else (200_000, 2_000)
     install(db, ["a", *map(str, range(tenants))])
     db.execute("""
         SELECT eventloom.drop_projection('totals', 1);

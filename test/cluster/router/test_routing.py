@@ -296,3 +296,11 @@ def test_pgbouncer_between_router_and_target_bounds_connections(fleet):
         assert own.value(sessions, [own.name, SERVICE]) <= 2
         with raises_sqlstate("LM001"):
             append(clients[0], expected=3)
+
+
+def test_every_public_object_is_described(fleet):
+    assert fleet.router.execute("""
+        SELECT o.identity FROM pg_depend d, pg_identify_object(d.classid, d.objid, 0) o
+        WHERE d.refobjid = (SELECT oid FROM pg_extension WHERE extname = 'eventloom_router')
+          AND d.deptype = 'e' AND o.type <> 'type' AND o.identity !~ '^eventloom_router._'
+          AND (d.classid, d.objid) NOT IN (SELECT classoid, objoid FROM pg_description)""") == []
