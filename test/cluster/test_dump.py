@@ -1,5 +1,7 @@
 """Dump and restore, and pg_upgrade: to the same version of PostgreSQL and to the newest."""
 
+import os
+
 import pytest
 
 import sample_store
@@ -151,7 +153,8 @@ def test_pg_upgrade(make_server):
         programs / "pg_upgrade", "--no-sync", "--username=postgres",
         f"--old-bindir={old.installation.bindir}", f"--old-datadir={old.data}",
         f"--old-port={old.port}", f"--new-datadir={new.data}", f"--new-port={new.port}",
-        "--new-options=-c shared_preload_libraries=eventloom", check=False, **as_owner)
+        "--new-options=-c shared_preload_libraries=eventloom", check=False,
+        env={**os.environ, **new.installation.server_environment}, **as_owner)
     if upgrade.returncode != 0:
         logs = new.data.glob("pg_upgrade_output.d/*/log/pg_upgrade_dump_*.log")
         pytest.fail("\n".join([upgrade.stdout, *(log.read_text()[-3000:] for log in logs)]), False)

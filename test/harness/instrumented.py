@@ -37,7 +37,7 @@ def sanitize(only: str) -> int:
     # PostgreSQL frees nothing at exit, and some tests measure how much a backend grows.
     add_to_variant("-fsanitize=address,undefined -fno-omit-frame-pointer",
                    LD_PRELOAD=f"{runtime} {starter}",
-                   ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=4",
+                   ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=1",
                    UBSAN_OPTIONS="print_stacktrace=1")
     status = run_suites(only)
 
