@@ -39,15 +39,21 @@ def sanitize(only: str) -> int:
                    LD_PRELOAD=f"{runtime} {starter}",
                    ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=1",
                    UBSAN_OPTIONS="print_stacktrace=1")
-    status = run_suites(only)
+    try:
+        status = run_suites(only)
+    finally:
+        reports = print_sanitizer_reports()
+    return status or int(reports > 0)
 
-    # Some servers outlive their test, or are stopped after the last look at their log.
+
+def print_sanitizer_reports() -> int:
+    """From all logs: some servers outlive their test, and a crash can end the run itself."""
     logs = list(workspace().path.glob("server-*/server.log"))
     reports = [report for log in logs
                for report in SANITIZER_REPORT.findall(log.read_text(errors="replace"))]
     print(*reports, f"{len(reports)} sanitizer reports in the logs of {len(logs)} servers",
           sep="\n")
-    return status or int(bool(reports))
+    return len(reports)
 
 
 def coverage(only: str) -> int:
