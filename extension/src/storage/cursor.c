@@ -16,6 +16,8 @@
 #include "storage/cursor.h"
 #include "storage/peek.h"
 
+#define CACHE_LINE_BYTES 64
+
 /* Operator functions by B-tree strategy. */
 static const RegProcedure text_tests[] = {
 	[BTLessStrategyNumber] = F_TEXT_LT,	   [BTLessEqualStrategyNumber] = F_TEXT_LE,
@@ -108,6 +110,17 @@ cursor_last(Cursor *cursor)
 						   cursor->snapshot, cursor->row);
 	return result == PEEK_UNSURE ? cursor_next(cursor, BackwardScanDirection)
 								 : result == PEEK_FOUND;
+}
+
+/* A page fills downwards. A prefetch of any address is harmless. */
+void
+cursor_prefetch_neighbour(const Cursor *cursor)
+{
+	HeapTuple row = ExecFetchSlotHeapTuple(cursor->row, false, NULL);
+
+	for (uint32 back = CACHE_LINE_BYTES; back < row->t_len + CACHE_LINE_BYTES;
+		 back += CACHE_LINE_BYTES)
+		__builtin_prefetch((const char *) row->t_data - back);
 }
 
 TransactionId

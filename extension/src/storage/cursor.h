@@ -47,6 +47,9 @@ extern bool cursor_next(Cursor *cursor, ScanDirection direction);
  */
 extern bool cursor_last(Cursor *cursor);
 
+/* Starts to load the row that was stored after the current one into the processor's cache. */
+extern void cursor_prefetch_neighbour(const Cursor *cursor);
+
 /* The transaction that wrote the current row. */
 extern TransactionId cursor_row_writer(const Cursor *cursor);
 

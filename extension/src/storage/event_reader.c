@@ -194,6 +194,7 @@ event_reader_next_envelope(EventReader *reader, StoredEnvelope *envelope)
 
 	if (!cursor_next(reader->scan, reader->direction))
 		return false;
+	cursor_prefetch_neighbour(reader->scan);
 	envelope->tenant_offset = DatumGetInt64(slot_getattr(slot, OFFSET_COLUMN, &null));
 	envelope->writer = cursor_row_writer(reader->scan);
 
