@@ -23,7 +23,7 @@
 
 #define BATCH_EVENTS 1000
 #define NOTICE_EVERY 100000
-#define VERSION_CACHE_BYTES ((Size) 8 * 1024 * 1024)
+#define VERSION_CACHE_BYTES ((Size) 1024 * 1024)
 
 typedef struct StreamVersion
 {
