@@ -11,8 +11,8 @@ from .stores import STREAM, TENANT, Eventloom
 
 @contextlib.contextmanager
 def new_fleet(bench: Bench, **settings: Any) -> Iterator[Fleet]:
-    """A routing database on the benchmark's server, and a new server "target" on loopback."""
-    with target_server(**{**SETTINGS, "listen_addresses": "127.0.0.1", **settings}) as target:
+    """A routing database on the benchmark's server, and a new server "target"."""
+    with target_server(**{**SETTINGS, **settings}) as target:
         fleet = Fleet(bench.server, target=target)
         yield fleet
         fleet.router.drop()

@@ -47,14 +47,14 @@ class Fleet:
 
     def add_server(self, name: str, server: Server) -> None:
         self.targets[name] = server
-        self.define_server(name, server.port)
+        self.define_server(name, server.port, server.settings["listen_addresses"] or server.host)
         self.router.execute("SELECT eventloom_router.add_server(%s, 20, 4)", [name])
 
-    def define_server(self, name: str, port: int) -> None:
+    def define_server(self, name: str, port: int, host: str = "127.0.0.1") -> None:
         server = sql.Identifier(name)
         self.router.execute(sql.SQL(
             "CREATE SERVER {} FOREIGN DATA WRAPPER dblink_fdw "
-            "OPTIONS (host '127.0.0.1', port {}, dbname 'postgres')").format(server, str(port)))
+            "OPTIONS (host {}, port {}, dbname 'postgres')").format(server, host, str(port)))
         for local, remote in (("eventloom_admin", ADMINISTRATOR), ("eventloom_service", SERVICE)):
             self.router.execute(
                 sql.SQL("CREATE USER MAPPING FOR {} SERVER {} OPTIONS (user {}, password {})")

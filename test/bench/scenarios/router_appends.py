@@ -1,4 +1,7 @@
-"""16 clients append to a shard's 100 tenants, through a router on another server or directly."""
+"""16 clients append to a shard's 100 tenants, through a router on another server or directly.
+
+Every hop is a Unix socket, as in the other scenarios.
+"""
 
 from functools import partial
 from typing import Iterator

@@ -67,8 +67,7 @@ def move(fleet: Fleet, tenant: str) -> Move:
 
 def run(bench: Bench) -> Iterator[Figure]:
     small = bench.scaled(100_000, minimum=1000)
-    with new_fleet(bench) as fleet, \
-            target_server(**{**SETTINGS, "listen_addresses": "127.0.0.1"}) as other:
+    with new_fleet(bench) as fleet, target_server(**SETTINGS) as other:
         fleet.add_server("other", other)
         for events in (10 * small, small):
             fleet.provision_tenant(str(events), "target").execute(
