@@ -1,6 +1,7 @@
 """import_events loads a table of history, against INSERT ... SELECT into the floor table.
 
-The floor's versions and offsets are computed beforehand, and it stores no append ids either.
+The floor's versions and offsets are computed beforehand, and it stores no append ids either. JIT is
+off: only the larger source's plan costs enough to load the compiler, which would pass for growth.
 """
 
 import time
@@ -41,6 +42,7 @@ def with_source(store: Store, events: int) -> Store:
 def trial(template: Store, statement: str, events: int) -> Trial:
     store = template.clone()
     conn = store.database.connect()
+    conn.execute("SET jit = off")
     start = time.perf_counter()
     growth = memory_growth(conn.info.backend_pid, lambda: conn.execute(statement))
     seconds = time.perf_counter() - start
