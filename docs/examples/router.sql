@@ -25,13 +25,14 @@ FROM eventloom_router.append(eventloom.set_tenant('acme'), 'order-1', 'no_stream
 -- One migration reaches every database, and those that are created later.
 SELECT tenant, database, outcome FROM eventloom_router.migrate('orders', $$
     CREATE TABLE orders (tenant text, id text, PRIMARY KEY (tenant, id));
+    ALTER TABLE orders OWNER TO eventloom_admin;
     SELECT eventloom.protect_table('orders')$$);
 
 -- acme moves to a database of its own. Its writers need not stop.
 CALL eventloom_router.move_tenant('acme', server => 'west');
 SELECT tenant, server, dbname FROM eventloom_router.placements JOIN eventloom_router.databases USING (database) ORDER BY 1;
 
--- Its append ids moved with it: this retry is a replay.
+-- Its append ids moved with it: this retry returns the original event.
 SELECT tenant_offset, was_idempotent_replay
 FROM eventloom_router.append(eventloom.set_tenant('acme'), 'order-1', 'no_stream', 'place-1', '{"type": "OrderPlaced"}');
 
