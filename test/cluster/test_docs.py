@@ -123,10 +123,11 @@ def roles(server):
 def problems(text, server, directory):
     """Run a page's examples and describe each one that did not do what the page says."""
     blocks = examples(text)
-    if not any(CREATES_EXTENSION.search(block.code) for block in blocks):
+    installs = any(CREATES_EXTENSION.search(block.code) for block in blocks)
+    if not installs:
         blocks.insert(0, examples(GUIDE.read_text())[0])
     roles_before = roles(server)
-    database = server.create_database(extension=False)
+    database = server.create_database(extension=not installs)
     try:
         *outputs, rest = run_examples(blocks, database, directory)
         found = [f"line {block.line}: the page says\n{block.output or '(nothing)'}\n"
