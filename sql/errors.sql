@@ -54,7 +54,7 @@ SELECT pg_temp.events(jsonb_build_object('type', 'A', 'tags', jsonb_agg(i::text)
 SELECT pg_temp.events(jsonb_agg(0)) FROM generate_series(1, 100001);
 SELECT pg_temp.try($$append('s', 'any', 'id', jsonb_build_object('type', 'A', 'data', repeat('x', 67108864)))$$);
 
--- Field case 17: jsonb itself refuses a NUL, before eventloom sees the batch.
+-- jsonb itself refuses a NUL, before eventloom sees the batch.
 SELECT left(pg_temp.try($$append('s', 'any', 'id', '[{"type": "A"}, {"type": "A", "data": "\u0000"}]')$$), 5);
 
 -- Several streams, and conditions

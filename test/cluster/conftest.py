@@ -1,8 +1,10 @@
 """Fixtures for the cluster tests. test/harness/__init__.py shows what the objects can do.
 
 A test fails if a server that it used logged a crash or a leak; see Server.take_faults().
-A test marked `soak` runs only in `make soak`. A test that takes the `soak` fixture runs in both
-`make test` and `make soak`, and sizes its work by it.
+
+An unmarked test runs in `make test`, one marked `slow` in `make test-all`, and one marked `soak` in
+`make soak`. A test that takes the `soak` fixture runs in `make soak` as well as in its own tier,
+and sizes its work by it.
 """
 
 import os
@@ -10,18 +12,26 @@ import os
 import pytest
 
 from harness import BUILD, Server
+from harness.suites import TIERS
 
 os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(BUILD / "hypothesis"))
 
 
 def pytest_addoption(parser):
-    parser.addoption("--soak", action="store_true", help="run the long forms, and only them")
+    parser.addoption("--tier", choices=TIERS, default="both",
+                     help="the tests to run; both is quick and slow")
+
+
+def tiers_of(item):
+    if item.get_closest_marker("soak"):
+        return {"soak"}
+    tiers = {"both", "slow" if item.get_closest_marker("slow") else "quick"}
+    return tiers | {"soak"} if "soak" in item.fixturenames else tiers
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        marked = item.get_closest_marker("soak") is not None
-        return (marked or "soak" in item.fixturenames) if config.option.soak else not marked
+        return config.option.tier in tiers_of(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
@@ -30,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def soak(request):
     """True in `make soak`."""
-    return request.config.option.soak
+    return request.config.option.tier == "soak"
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def race(db, count, query, arguments=lambda number: None):
 
 
 def test_twenty_writers_on_one_new_stream(db):
-    """Field case 7."""
+    """With "any" all succeed, in turn. With an expected version exactly one does."""
     query = "SELECT stream_version FROM eventloom.append(%s, %s, NULL, %s)"
     assert sorted(race(db, 20, query, lambda _: ("s", "any", EVENT))) == list(range(1, 21))
     assert Counter(race(db, 20, query, lambda _: ("s", 20, EVENT))) == {21: 1, "LM001": 19}
@@ -40,7 +40,7 @@ def test_twenty_writers_on_one_new_stream(db):
 
 
 def test_sixteen_writers_decide_on_one_tag(db):
-    """Field case 8."""
+    """Of the writers that claim a tag, exactly one succeeds."""
     query = "SELECT stream_version FROM eventloom.append_if(%s, %s, NULL, %s)"
 
     def claim(stream, tag):
@@ -52,7 +52,7 @@ def test_sixteen_writers_decide_on_one_tag(db):
 
 
 def test_a_write_open_in_another_database_delays_no_read(db, server):
-    """Field case 3."""
+    """Transaction ids are shared by all databases, so a read must not wait on the oldest."""
     other = server.create_database()
     with other.connect() as conn, conn.transaction():
         conn.execute(APPEND)

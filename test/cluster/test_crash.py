@@ -100,6 +100,7 @@ def test_a_crash_takes_only_what_nobody_was_told(make_server, pool):
     assert crash_with_an_event_in_the_wal_buffers(make_server(flush_delay=0), pool) == set()
 
 
+@pytest.mark.slow
 def test_without_the_barrier_every_read_tells_too_early(make_server, pool):
     variant = Variant.from_environment()
     unsafe = install(replace(variant, cflags=f"{variant.cflags} -DEVENTLOOM_TEST_WITHOUT_BARRIER"))

@@ -40,8 +40,10 @@ def node_directory(directory):
 
 
 @pytest.fixture(scope="module", params=[
-    "psql", pytest.param("psycopg", marks=needs_pool), pytest.param("node", marks=needs_node),
-    pytest.param("jdbc", marks=needs_jdbc)])
+    pytest.param("psql", marks=pytest.mark.slow),
+    pytest.param("psycopg", marks=needs_pool),
+    pytest.param("node", marks=[pytest.mark.slow, needs_node]),
+    pytest.param("jdbc", marks=[pytest.mark.slow, needs_jdbc])])
 def example(request, tmp_path_factory):
     """The command that starts one example."""
     directory = tmp_path_factory.mktemp(request.param)
@@ -244,6 +246,7 @@ await pool.end();
 """
 
 
+@pytest.mark.slow
 @needs_node
 def test_node_traps(app, tmp_path):
     output = app.run("node", "--input-type=module", input=NODE_TRAPS, cwd=node_directory(tmp_path))
@@ -276,6 +279,7 @@ class Traps {
 """
 
 
+@pytest.mark.slow
 @needs_jdbc
 def test_jdbc_traps(app, tmp_path):
     (tmp_path / "Traps.java").write_text(JDBC_TRAPS)

@@ -12,7 +12,7 @@ from harness.workspace import as_daemon_user, run
 
 NEWEST = 18
 
-to_newest = [runs_once, needs("micromamba")]
+to_newest = [pytest.mark.slow, runs_once, needs("micromamba")]
 
 
 def newest():
@@ -73,7 +73,7 @@ def test_restore_into_a_new_cluster(installation, form, original, make_server, t
 
 
 def test_a_consumer_goes_on_after_a_restore(db, make_server, tmp_path):
-    """Field case 4."""
+    """Offsets, checkpoints and retries do not depend on the old cluster's transaction ids."""
     append = """SELECT tenant_offset, was_idempotent_replay
                 FROM eventloom.append('s', 'any', %s, '{"type": "A"}')"""
     with db.connect() as conn:
@@ -133,6 +133,7 @@ def hide_column_versions(db, installation):
                       WHERE array_to_string(attoptions, ',') ~ '^pg_attver=[0-9]+$'""")
 
 
+@pytest.mark.slow
 @needs("micromamba")
 def test_pg_upgrade(make_server):
     if install().major >= NEWEST:

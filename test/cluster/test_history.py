@@ -21,7 +21,8 @@ CRASHES = [faults.crash_during_a_stalled_flush, faults.crash, faults.crash_one_b
 CONSUMED = "SELECT max(checkpoint) FROM eventloom.projection_status WHERE name = 'outbox'"
 INLINED = "SELECT count(*) FROM inlined"
 
-each_group_commit = pytest.mark.parametrize("group_commit", ["auto", "always", "off"])
+each_group_commit = pytest.mark.parametrize("group_commit", [
+    "auto", *(pytest.param(setting, marks=pytest.mark.slow) for setting in ("always", "off"))])
 
 
 def settings(group_commit):
@@ -67,6 +68,7 @@ def disk():
         yield path or pytest.skip("this user may not mount a tmpfs")
 
 
+@pytest.mark.slow
 @each_group_commit
 def test_a_full_disk(disk, make_server, soak, report, group_commit):
     server = make_server(start=False, wal_keep_size=0, min_wal_size="32MB", max_wal_size="32MB",

@@ -13,7 +13,7 @@ from harness.marks import needs, runs_once
 from harness.workspace import run
 from test_docs import problems
 
-pytestmark = [runs_once, needs("git"),
+pytestmark = [pytest.mark.slow, runs_once, needs("git"),
               pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout"),
               pytest.mark.skipif(bool(Variant.from_environment().environment),
                                  reason="packages are built and run without instrumentation")]
@@ -161,14 +161,17 @@ def test_from_the_deb(clone, bare, make_server, tmp_path):
 
 
 def test_a_frozen_script_is_never_replaced(clone):
-    shutil.rmtree(clone / "extension/versions", ignore_errors=True)
     frozen = clone / f"extension/versions/eventloom--{VERSION}.sql"
+    frozen.unlink(missing_ok=True)
     make(clone, "freeze")
     make(clone, "freeze")
     released = (install().sharedir / "extension" / frozen.name).read_text()
     assert frozen.read_text() == released
 
-    with (clone / "extension/schema/grants.sql").open("a") as source:
+    tracked = [clone / name for name in git(clone, "ls-files", "extension/*.sql").splitlines()]
+    part = next(path for path in tracked
+                if "--" not in path.name and path.read_text() in released)
+    with part.open("a") as source:
         source.write("GRANT SELECT ON eventloom.audit TO PUBLIC;\n")
     assert "raise the version" in make(clone, "freeze", check=False).stderr
     assert frozen.read_text() == released

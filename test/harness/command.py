@@ -7,6 +7,11 @@ from typing import Callable, NoReturn
 from .workspace import HarnessError
 
 
+def show(*lines: str) -> None:
+    """Print in one write, which another thread's output cannot split."""
+    sys.stdout.write("".join(f"{line}\n" for line in lines))
+
+
 @dataclass
 class Tally:
     passed: int = 0
@@ -15,13 +20,18 @@ class Tally:
 
     def record(self, name: str, problem: str) -> None:
         """Count and print one result, which passed if there is no problem to show."""
-        print(f"FAILED  {name}\n{problem.rstrip()}" if problem else f"ok      {name}")
+        show(f"FAILED  {name}\n{problem.rstrip()}" if problem else f"ok      {name}")
         self.failed += bool(problem)
         self.passed += not problem
 
     def skip(self, name: str, reason: str) -> None:
-        print(f"skipped {name}: {reason}")
+        show(f"skipped {name}: {reason}")
         self.skipped += 1
+
+    def add(self, other: "Tally") -> None:
+        self.passed += other.passed
+        self.failed += other.failed
+        self.skipped += other.skipped
 
     def finish(self) -> int:
         """Print the totals and return the exit status."""

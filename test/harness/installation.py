@@ -6,12 +6,13 @@ conda-forge's builds have fixed paths instead, and are installed again in a new 
 """
 
 import functools
+import secrets
 import shlex
 import shutil
 from pathlib import Path
 
 from .build import PgConfig, Variant, build, build_directory
-from .workspace import ROOT, HarnessError, as_daemon_user, run, workspace
+from .workspace import ROOT, HarnessError, as_daemon_user, give_to_daemons, run, workspace
 
 SUPERUSER = "postgres"
 
@@ -23,17 +24,20 @@ class Installation:
     """A PostgreSQL without eventloom, until add_checkout() or add_files() puts it there.
 
     Tests share the one that install() returns. A test that changes its files makes its own.
+    Installations with the same name are the same files, in all the processes of a run.
     """
 
-    def __init__(self, source: PgConfig, variant: Variant = Variant()) -> None:
+    def __init__(self, source: PgConfig, variant: Variant = Variant(),
+                 name: str | None = None) -> None:
         self.source = source
         self.variant = variant
         self.major = source.major
         self.build_directory = build_directory(source, variant.cflags)
-        self._directory = workspace().directory(f"pg{self.major}")
+        self._name = name or f"pg{self.major}-{secrets.token_hex(4)}"
 
-        root = self._directory / "root"
-        self.bindir = _clone_conda(source, root) if source.conda_prefix else _link(source, root)
+        copy = _clone_conda if source.conda_prefix else _link
+        root = workspace().made_once(self._name, lambda path: copy(source, path / "root")) / "root"
+        self.bindir = root / "bin" if source.conda_prefix else _below(root, source.path("bindir"))
         self.pg_config = self.bindir / "pg_config"
         private = PgConfig(self.pg_config)
         self.sharedir, self.pkglibdir = private.path("sharedir"), private.path("pkglibdir")
@@ -41,11 +45,11 @@ class Installation:
             if not directory.is_relative_to(root.resolve()):
                 raise HarnessError(f"a copy of {source.program} still points at {directory}, "
                                    "so this PostgreSQL cannot be installed privately")
-        self._borrow_pgtap()
+        workspace().made_once(f"{self._name}-pgtap", lambda _: self._borrow_pgtap())
 
     def add_checkout(self) -> "Installation":
         """Build this checkout and install it here."""
-        destdir = self._directory / "destdir"
+        destdir = workspace().directory("destdir")
         build(self.source, self.variant.cflags, destdir)
         return self.add_files(destdir)
 
@@ -71,18 +75,21 @@ class Installation:
     @functools.cached_property
     def empty_cluster(self) -> Path:
         """A data directory fresh from initdb, for servers to copy."""
-        parent = workspace().daemon_directory("initdb")
-        run(self.bindir / "initdb", "--no-sync", "--auth=trust", "--encoding=UTF8",
-            "--locale=C.UTF-8", f"--username={SUPERUSER}", parent / "data", cwd=parent,
-            **as_daemon_user())
-        return parent / "data"
+        def initdb(parent: Path) -> None:
+            give_to_daemons(parent)
+            run(self.bindir / "initdb", "--no-sync", "--auth=trust", "--encoding=UTF8",
+                "--locale=C.UTF-8", f"--username={SUPERUSER}", parent / "data", cwd=parent,
+                **as_daemon_user())
+
+        # A cluster does not record where its programs are, so it serves every copy of them.
+        name = f"initdb-{build_directory(self.source, '').name}"
+        return workspace().made_once(name, initdb) / "data"
 
     @functools.cached_property
     def slow_flush_library(self) -> Path:
-        library = self._directory / "slow_flush.so"
-        run("cc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-o", library,
-            Path(__file__).with_name("slow_flush.c"))
-        return library
+        return workspace().made_once("slow_flush", lambda directory: run(
+            "cc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-o", directory / "slow_flush.so",
+            Path(__file__).with_name("slow_flush.c"))) / "slow_flush.so"
 
     def _borrow_pgtap(self) -> None:
         """pgTAP is plain SQL, so Debian's copy serves a PostgreSQL that has none."""
@@ -106,7 +113,10 @@ def conda_pg_config(major: int) -> Path | None:
 
 @functools.cache
 def _install_once(source: PgConfig, variant: Variant) -> Installation:
-    return Installation(source, variant).add_checkout()
+    name = build_directory(source, variant.cflags).name
+    installation = Installation(source, variant, name)
+    workspace().made_once(f"{name}-checkout", lambda _: installation.add_checkout())
+    return installation
 
 
 def _below(root: Path, path: Path) -> Path:
@@ -119,7 +129,7 @@ def _replace(source: str, target: str) -> None:
     shutil.copy(source, target)
 
 
-def _link(source: PgConfig, root: Path) -> Path:
+def _link(source: PgConfig, root: Path) -> None:
     for name in ("bindir", "pkglibdir", "sharedir"):
         shutil.copytree(source.path(name), _below(root, source.path(name)), dirs_exist_ok=True,
                         copy_function=lambda original, link: Path(link).symlink_to(original),
@@ -131,14 +141,12 @@ def _link(source: PgConfig, root: Path) -> Path:
     bindir = _below(root, source.path("bindir"))
     for program in LOCATING_PROGRAMS:
         _replace(str(source.path("bindir") / program), str(bindir / program))
-    return bindir
 
 
-def _clone_conda(source: PgConfig, root: Path) -> Path:
+def _clone_conda(source: PgConfig, root: Path) -> None:
     if shutil.which("micromamba") is None:
         raise HarnessError(f"a private copy of {source.conda_prefix} needs micromamba")
     packages = root.with_name("packages.txt")
     packages.write_text(run("micromamba", "env", "export", "--explicit",
                             f"--prefix={source.conda_prefix}").stdout)
     run("micromamba", "create", "--yes", "--quiet", f"--prefix={root}", f"--file={packages}")
-    return root / "bin"

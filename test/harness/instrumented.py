@@ -1,4 +1,4 @@
-"""`make sanitize` and `make coverage`: the test suites on an instrumented build."""
+"""`make sanitize` and `make coverage`: both tiers of tests on an instrumented build."""
 
 import argparse
 import json
@@ -40,7 +40,7 @@ def sanitize(only: str) -> int:
                    ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=1",
                    UBSAN_OPTIONS="print_stacktrace=1")
     try:
-        status = run_suites(only)
+        status = run_suites("both", only)
     finally:
         reports = print_sanitizer_reports()
     return status or int(reports > 0)
@@ -59,7 +59,7 @@ def print_sanitizer_reports() -> int:
 def coverage(only: str) -> int:
     counts = workspace().daemon_directory("coverage")
     add_to_variant("--coverage -O0", GCOV_PREFIX=str(counts))
-    status = run_suites(only)
+    status = run_suites("both", only)
 
     lines = executed_lines(install().build_directory, counts)
     missed = {name: [number for number, ran in sorted(file.items()) if not ran]
@@ -77,13 +77,13 @@ def coverage(only: str) -> int:
 def executed_lines(build: Path, counts: Path) -> dict[str, dict[int, bool]]:
     """Whether each line of each source file ran. A header's lines count once."""
     lines: dict[str, dict[int, bool]] = defaultdict(dict)
-    for compiled in build.glob("extension/src/**/*.o"):
+    for compiled in build.glob("extension/**/*.o"):
         notes = counts / compiled.with_suffix(".gcno").relative_to("/")
         notes.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(compiled.with_suffix(".gcno"), notes)
         for file in json.loads(run("gcov", "--json-format", "--stdout", notes).stdout)["files"]:
             name = os.path.normpath(file["file"])
-            for line in file["lines"] if name.startswith("extension/src/") else []:
+            for line in file["lines"] if name.startswith("extension/") else []:
                 number = line["line_number"]
                 lines[name][number] = lines[name].get(number, False) or line["count"] > 0
     return lines

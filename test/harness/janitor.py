@@ -1,4 +1,4 @@
-"""Stops a run's daemons and removes its temporary directory, even if the run was killed.
+"""Stops a run's daemons and removes the directories given as arguments, even if it was killed.
 
 Runs as a process of its own. Standard input brings "watch PID SIGNAL" for each daemon started and
 "forget PID" for each one stopped. The run is over at "end" or when the pipe closes.
@@ -12,7 +12,7 @@ import signal
 import sys
 
 
-def main(directory: str) -> None:
+def main(directories: list[str]) -> None:
     # A descriptor, unlike a process id, can never come to mean another process.
     daemons: dict[str, tuple[int, int]] = {}
     for line in sys.stdin:
@@ -32,8 +32,9 @@ def main(directory: str) -> None:
     for process, _ in daemons.values():
         if not select.select([process], [], [], 20)[0]:
             signal.pidfd_send_signal(process, signal.SIGKILL)
-    shutil.rmtree(directory, ignore_errors=True)
+    for directory in directories:
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

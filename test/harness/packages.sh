@@ -17,7 +17,7 @@ packages_of() {
 	server) packages_of build && echo "postgresql-$major" python3 python3-psycopg ;;
 	router) packages_of server && echo "postgresql-$major-plproxy?" ;;
 	test) packages_of router && echo "postgresql-$major-pgtap" pgbouncer python3-pytest \
-		python3-hypothesis ;;
+		python3-pytest-xdist python3-hypothesis ;;
 	drivers) echo python3-psycopg-pool npm default-jdk-headless libpostgresql-jdbc-java \
 		libhikaricp-java ;;
 	package) packages_of build && echo git unzip dpkg-dev ;;

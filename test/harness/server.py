@@ -230,8 +230,10 @@ class Server:
             self._template = template
         database = Database(self, name or unique_name("db"))
         source = self._template.name if extension and self._template else "template0"
-        self.postgres.execute(sql.SQL("CREATE DATABASE {} TEMPLATE {}").format(
-            sql.Identifier(database.name), sql.Identifier(source)))
+        # Copying the files takes half as long, as long as its two checkpoints flush nothing.
+        strategy = "file_copy" if self.settings["fsync"] == "off" else "wal_log"
+        self.postgres.execute(sql.SQL("CREATE DATABASE {} TEMPLATE {} STRATEGY {}").format(
+            sql.Identifier(database.name), sql.Identifier(source), sql.Identifier(strategy)))
         return database
 
     # The log

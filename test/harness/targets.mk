@@ -1,7 +1,7 @@
 # The goals that run on throwaway servers. They install the packages they need, so they work before
 # pg_config exists. docs/development.md describes them and their variables.
 
-HARNESS_GOALS = test soak sanitize coverage demo demo-router psql bench lint format
+HARNESS_GOALS = test test-all soak sanitize coverage demo demo-router psql bench lint format
 .PHONY: $(HARNESS_GOALS)
 
 harness_dir := $(dir $(lastword $(MAKEFILE_LIST)))
@@ -13,13 +13,13 @@ harness_packages = $(harness_dir)packages.sh
 harness_run = PYTHONPATH='$(abspath $(harness_dir)..)' $(HARNESS_PYTHON) -u -m
 harness_only = $(if $(ONLY),--only='$(ONLY)')
 
-test:
+test: harness_tier = $(if $(ONLY),both,quick)
+test-all: harness_tier = $(if $(ONLY),both,slow)
+soak: harness_tier = soak
+test test-all soak:
 	@$(harness_packages) test
-	@$(harness_run) harness.suites $(harness_only) $(if $(filter-out 0,$(ACCEPT)),--accept)
-
-soak:
-	@$(harness_packages) test
-	@$(harness_run) harness.suites --soak $(harness_only)
+	@$(harness_run) harness.suites $(harness_tier) $(harness_only) \
+		$(if $(filter-out 0,$(ACCEPT)),--accept)
 
 sanitize coverage:
 	@$(harness_packages) test

@@ -6,23 +6,28 @@ temporary directory, because the checkout may be closed to them.
 
 import atexit
 import errno
+import fcntl
 import functools
 import os
 import pwd
 import random
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / ".build"
 
 Argument = str | Path
+
+# Names the temporary directory of the process that started this one, if they are to share it.
+SHARED_WORKSPACE = "EVENTLOOM_WORKSPACE"
 
 # libpq, in this process too, would follow PGHOST and its kin to somebody's real server.
 for _name in [name for name in os.environ if name.startswith("PG") and name != "PG_CONFIG"]:
@@ -53,17 +58,44 @@ def as_daemon_user() -> dict[str, Any]:
     return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
+def give_to_daemons(path: Path) -> None:
+    if owner := as_daemon_user():
+        os.chown(path, owner["user"], owner["group"])
+
+
 class Workspace:
-    """The temporary directory, and the janitor process that clears it."""
+    """The temporary directory, and the janitor process that clears it.
+
+    The processes of a parallel run share the directory. Each has a janitor for its own daemons,
+    and the one that made the directory removes it.
+    """
 
     def __init__(self) -> None:
         os.umask(0o022)
-        self.path = Path(tempfile.mkdtemp(prefix="eventloom-"))
+        inherited = os.environ.get(SHARED_WORKSPACE)
+        self.path = Path(inherited or tempfile.mkdtemp(prefix="eventloom-"))
         self.path.chmod(0o755)
+        to_remove = [] if inherited else [self.path]
         self._janitor = subprocess.Popen(
-            [sys.executable, "-I", Path(__file__).with_name("janitor.py"), self.path],
+            [sys.executable, "-I", Path(__file__).with_name("janitor.py"), *to_remove],
             stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
         atexit.register(self._close)
+
+    def share(self) -> None:
+        """Let the processes that this one starts from now on work in the same directory."""
+        os.environ[SHARED_WORKSPACE] = str(self.path)
+
+    def made_once(self, name: str, fill: Callable[[Path], object]) -> Path:
+        """The directory of this name. The first thread or process to ask for it fills it."""
+        path, complete = self.path / name, self.path / f"{name}.complete"
+        with (self.path / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not complete.exists():
+                shutil.rmtree(path, ignore_errors=True)
+                path.mkdir()
+                fill(path)
+                complete.touch()
+        return path
 
     def directory(self, prefix: str) -> Path:
         """A new directory that daemons can read."""
@@ -74,8 +106,7 @@ class Workspace:
     def daemon_directory(self, prefix: str) -> Path:
         """A new directory that daemons own, closed to other users."""
         path = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=self.path))
-        if owner := as_daemon_user():
-            os.chown(path, owner["user"], owner["group"])
+        give_to_daemons(path)
         return path
 
     def start_daemon(self, command: Sequence[Argument], log: Path, stop_signal: signal.Signals,

@@ -126,12 +126,12 @@ WHERE c.relnamespace = 'eventloom'::regnamespace AND c.relkind = 'r' AND NOT (c.
 SELECT is(outcome('service', 'a', format('SELECT count(*) FROM %s', name)), '42501', format('a writer cannot read %s', name))
 FROM unnest('{tenants, tenant_grants, audit, tenant_stats, blockers, metrics, shard_report, retention_decisions}'::text[]) name;
 
--- Field case 15: one prepared statement, as a, with no tenant, as b.
+-- A cached plan keeps no tenant: one prepared statement runs as a, with no tenant, as b.
 SET ROLE service;
 SET plan_cache_mode = force_generic_plan;
 PREPARE mine AS SELECT min(tenant), count(*) FROM events;
 SET eventloom.tenant = a;
-SELECT results_eq('mine', $$VALUES ('a' COLLATE "C", 2::bigint)$$, 'field case 15: a''s rows');
+SELECT results_eq('mine', $$VALUES ('a' COLLATE "C", 2::bigint)$$, 'a prepared statement returns a''s rows');
 RESET eventloom.tenant;
 SELECT throws_ok('mine', 'LM003', NULL, 'then no tenant');
 SET eventloom.tenant = b;

@@ -40,10 +40,10 @@ FROM (VALUES ('s', 'any', 'ok'), ('new', 'any', 'ok'), ('s', '2', 'ok'), ('new',
 SELECT is(ARRAY[pg_temp.outcome('s', 2::smallint), pg_temp.outcome('s', 2), pg_temp.outcome('s', 2::bigint),
                 pg_temp.outcome('s', 2.0), pg_temp.outcome('s', '2'::varchar), pg_temp.outcome('s', stream_version('s'))],
           array_fill('ok'::text, ARRAY[6]), 'numbers and strings cast implicitly');
-SELECT is(tenant_offset, 4::bigint, 'field case 2: conflicts and rollbacks used up no offset')
+SELECT is(tenant_offset, 4::bigint, 'conflicts and rollbacks used up no offset')
 FROM append('s', 2, NULL, '{"type": "C"}');
 
--- Retries (field cases 10 and 11).
+-- A retry returns the stored events, and a different command cannot reuse its id.
 SELECT results_eq(
     $$SELECT event_id, tenant_offset, metadata, recorded_at, was_idempotent_replay
       FROM append('s', 99, 'first',
@@ -126,7 +126,7 @@ SELECT is(count(*), 0::bigint, 'a read-only transaction gets 25006') FROM events
 
 SELECT is(count(*), max(tenant_offset), 'offsets are gapless') FROM events;
 
--- Field case 16. The log is moved up by hand.
+-- Versions and offsets stay exact at large numbers. The log is moved up by hand.
 CREATE FUNCTION pg_temp.jump(to_number bigint) RETURNS void LANGUAGE sql AS $$
     INSERT INTO eventloom.events (tenant, stream, stream_version, tenant_offset, event_id, type, data, recorded_at)
     VALUES ('default', 'far', to_number, to_number, gen_random_uuid(), 'A', '{}', now()) $$;

@@ -15,7 +15,8 @@ SELECT is(outcome('boss', NULL, statement), wanted, statement) FROM (VALUES
     ($$SELECT activate_tenant('nobody')$$, 'LM005'), ($$SELECT decide_retention('a', 'maybe', 'why')$$, '22023'),
     ($$SELECT decide_retention('a', 'delete', NULL)$$, '22004'), ($$SELECT shard_readiness(0)$$, '22023')) v (statement, wanted);
 
--- Field case 14: a and b get the same names, and a goes through everything that changes data.
+-- No change to one tenant touches another: a and b get the same names,
+-- and a goes through everything that changes data.
 SET ROLE boss;
 CREATE TABLE public.lines (tenant text, id int, basket int, PRIMARY KEY (tenant, id));
 CREATE TABLE public.baskets (tenant text, id int, first_line int, PRIMARY KEY (tenant, id),
@@ -90,9 +91,9 @@ RESET ROLE;
 
 SELECT set_eq($$SELECT relation FROM contents('a')$$, ARRAY['tenants', 'audit', 'retention_decisions'],
               'a deleted tenant leaves its tombstone and the record of its deletion');
-SELECT set_eq($$SELECT * FROM contents('b')$$, 'TABLE b_before', 'field case 14: the other is unchanged, byte for byte');
+SELECT set_eq($$SELECT * FROM contents('b')$$, 'TABLE b_before', 'the other tenant is unchanged, byte for byte');
 SELECT set_eq('TABLE deleters', ARRAY['boss'], 'the triggers of a protected table run as its owner');
-SELECT is(outcome('app', 'a', statement), 'LM005', 'field case 20: ' || statement) FROM (VALUES
+SELECT is(outcome('app', 'a', statement), 'LM005', 'a deleted tenant refuses: ' || statement) FROM (VALUES
     (:append), ('INSERT INTO counts (n) VALUES (1)'), ($$SELECT save_checkpoint('out', 1, 0, 0)$$)) v (statement);
 SELECT is(outcome('boss', NULL, format('SELECT %s(''a'')', f)), 'LM005', f || ' does not bring it back')
 FROM unnest('{create_tenant, activate_tenant, suspend_tenant}'::text[]) f;

@@ -17,7 +17,7 @@ DO $$ BEGIN
     END LOOP;
 END $$;
 
-SELECT is(count(*), 1005::bigint, 'field case 18: a stream is not cut') FROM read_stream('long');
+SELECT is(count(*), 1005::bigint, 'a long stream is read whole by default') FROM read_stream('long');
 SELECT is(ARRAY(SELECT stream_version FROM read_stream('long', f, t, n, b)), versions::bigint[],
           format('read_stream(%L, %L, %L, %L)', f, t, n, b))
 FROM (VALUES (3, 5, NULL, false, '{3,4,5}'), (3, 5, NULL, true, '{5,4,3}'), (3, NULL, 2, false, '{3,4}'),

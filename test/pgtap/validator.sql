@@ -113,12 +113,12 @@ FROM validate_tenancy();
 DROP TABLE tasks;
 COMMIT;
 
--- Field case 19
+-- The validator finds a view that bypasses row security, and its fix closes the leak.
 CALL put('a', 's', 'T');
 CALL put('b', 's', 'T');
 CREATE VIEW report AS SELECT tenant FROM events;
 GRANT SELECT ON report TO alice;
-SELECT is(outcome('alice', NULL, 'SELECT count(*) FROM report'), '2', 'field case 19: a privileged view leaks');
+SELECT is(outcome('alice', NULL, 'SELECT count(*) FROM report'), '2', 'a privileged view leaks');
 SELECT create_tenant('c', activate => false);
 SELECT is(outcome('boss', NULL, $$SELECT activate_tenant('c')$$), 'LM009', 'which keeps tenants from going live');
 SELECT fix FROM validate_tenancy() \gexec

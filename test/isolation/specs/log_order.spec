@@ -1,5 +1,4 @@
-# Field cases 1 to 3: offsets follow commit order without gaps, and only a tenant's own open append
-# holds anyone up.
+# Offsets follow commit order without gaps, and only a tenant's own open append holds anyone up.
 
 setup
 {

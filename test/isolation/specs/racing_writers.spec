@@ -1,5 +1,5 @@
 # Of two racing writers one wins, at every isolation level, and the loser never gets 40001.
-# Field cases 8 and 10.
+# That holds for a race on an append condition too, and a retry that races its original is stored once.
 
 teardown { DROP EXTENSION eventloom; CREATE EXTENSION eventloom; }
 
