@@ -1,4 +1,4 @@
-# Runs .ci/run, with its parts side by side.
+# Runs .ci/run, with its parts side by side. Each PostgreSQL gets make test and make test-all.
 name: CI
 
 on:

@@ -61,6 +61,7 @@ def test_a_write_open_in_another_database_delays_no_read(db, server):
     other.drop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending, offset", [("COMMIT", 3), ("ROLLBACK", 2)])
 def test_a_prepared_append_keeps_the_lock_through_a_crash(make_server, ending, offset):
     server = make_server(max_prepared_transactions=2)
@@ -152,6 +153,7 @@ def test_a_commit_that_fails_late_restores_synchronous_commit(db):
     assert appender.execute(APPEND).fetchone() == (2,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [
     "DO $$ BEGIN FOR i IN 1..{count} LOOP PERFORM {call}; END LOOP; END $$",
     "SELECT count(*) FROM (SELECT {call} FROM (SELECT generate_series(1, {count}) i) s) t",
@@ -169,6 +171,7 @@ def test_appends_in_one_transaction_do_not_grow_the_backend(db, soak, loop):
     assert growth < 1 << 20
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_stored_and_can_be_cancelled(db):
     conn = db.connect()
     conn.execute("""CREATE TABLE batch AS

@@ -6,6 +6,7 @@ import random
 from collections import Counter, defaultdict
 
 import psycopg
+import pytest
 from psycopg import sql
 
 import bad_values
@@ -116,6 +117,7 @@ class Fuzzer:
         self.conn.execute(RESEAL)
 
 
+@pytest.mark.slow
 def test_bad_inputs_are_refused_in_an_orderly_way(db, soak, report):
     fuzzer = Fuzzer(db, os.environ.get("SEED", "1"))
     fuzzer.run(135_000 if soak else 4000)

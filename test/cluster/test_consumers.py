@@ -52,6 +52,7 @@ POLL = """
     END $$"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("query", ["SELECT poll()", "SELECT eventloom.claim_tenant('out', 1)"])
 def test_a_filtered_consumer_passes_other_events_once(db, soak, query):
     events = 1_000_000 if soak else 100_000

@@ -170,6 +170,7 @@ def test_a_stopped_standby_holds_up_writers_and_reads_of_their_events(stopped, p
     assert (appending.result(), reading.result()) == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group_commit", ["auto", "off"])
 def test_an_event_whose_writer_gave_up_waiting_stays_unread(stopped, pool, group_commit):
     writer, warnings = stopped.connect(), []
@@ -192,6 +193,7 @@ def test_an_event_whose_writer_gave_up_waiting_stays_unread(stopped, pool, group
     assert append(stopped.standby.connect(stopped.db.name, stopped.role), "next") == 2
 
 
+@pytest.mark.slow
 def test_a_waiting_read_returns_once_standbys_are_not_required(stopped, pool):
     writer, reader = stopped.connect(), stopped.connect()
     appending = pool.submit(append, writer, "new")

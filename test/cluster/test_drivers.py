@@ -131,12 +131,14 @@ def test_append_and_repeat(example, app):
     assert app.skus("acme") == [sku]
 
 
+@pytest.mark.slow
 def test_another_error_is_not_retried(example, app):
     refused = app.run(*example, "add", "initech", "order-1", "c-1", "anvil", check=False)
     assert (refused.returncode, refused.stdout) == (1, "")
     assert 'tenant "initech"' in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_conflict_is_decided_again(example, app):
     rival = app.db.connect(autocommit=False)
     rival.execute(APPEND, ["acme", "rope"])
@@ -147,6 +149,7 @@ def test_a_conflict_is_decided_again(example, app):
     assert app.skus("acme") == ["rope", "anvil"]
 
 
+@pytest.mark.slow
 def test_retry_after_a_timeout(example, app):
     app.db.execute(f"ALTER ROLE {app.role} SET lock_timeout = '200ms'")
     rival = app.db.connect(autocommit=False)
@@ -158,6 +161,7 @@ def test_retry_after_a_timeout(example, app):
     assert app.skus("acme") == ["anvil"]
 
 
+@pytest.mark.slow
 def test_retry_after_a_lost_answer(example, app):
     """The commit waits for a standby that does not exist, and its connection is ended there."""
     server = app.db.server
@@ -173,6 +177,7 @@ def test_retry_after_a_lost_answer(example, app):
     assert app.skus("acme") == ["anvil"]
 
 
+@pytest.mark.slow
 def test_tenants_take_turns_on_a_pool(example, app):
     for tenant in ("acme", "acme", "globex"):
         app.db.execute(APPEND, [tenant, "rope"])
@@ -180,6 +185,7 @@ def test_tenants_take_turns_on_a_pool(example, app):
     assert counts == "acme 2\nglobex 1\n" * 4
 
 
+@pytest.mark.slow
 def test_no_scope_is_left_behind_pgbouncer(example, app, pooler):
     next_client = pooler.connect(app.db.name, app.role)
     backend = next_client.execute("SELECT pg_backend_pid()").fetchone()
@@ -192,6 +198,7 @@ def test_no_scope_is_left_behind_pgbouncer(example, app, pooler):
             next_client.execute("SELECT count(*) FROM eventloom.events")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["direct", "pooler"])
 def test_a_consumer_resumes_at_its_checkpoint(example, route, app, request):
     if route == "pooler":
@@ -213,12 +220,14 @@ def test_a_consumer_resumes_at_its_checkpoint(example, route, app, request):
         assert next_line() == "4 rocket"
 
 
+@pytest.mark.slow
 def test_a_session_scope_does_leak_through_pgbouncer(app, pooler):
     pooler.connect(app.db.name, app.role).execute("SET eventloom.tenant = 'acme'")
     other = pooler.connect(app.db.name, app.role)
     assert other.execute("SELECT eventloom.current_tenant()").fetchone() == ("acme",)
 
 
+@pytest.mark.slow
 def test_psycopg_traps(db):
     conn = db.connect()
     append = "SELECT stream_version FROM eventloom.append('s', 'any', NULL, %s)"

@@ -59,7 +59,9 @@ def test_the_install_script_inserts_nothing(db):
     assert [table for table, rows in store_contents(db).items() if rows] == []
 
 
-@pytest.mark.parametrize("form", ["plain", "inserts", "custom", "parallel"])
+@pytest.mark.parametrize("form", [
+    "plain", *(pytest.param(form, marks=pytest.mark.slow)
+               for form in ("inserts", "custom", "parallel"))])
 @pytest.mark.parametrize("installation", [
     pytest.param(install, id="same"), pytest.param(newest, id="newest", marks=to_newest)])
 def test_restore_into_a_new_cluster(installation, form, original, make_server, tmp_path):
@@ -72,6 +74,7 @@ def test_restore_into_a_new_cluster(installation, form, original, make_server, t
     sample_store.check_writes(copy)
 
 
+@pytest.mark.slow
 def test_a_consumer_goes_on_after_a_restore(db, make_server, tmp_path):
     """Offsets, checkpoints and retries do not depend on the old cluster's transaction ids."""
     append = """SELECT tenant_offset, was_idempotent_replay
@@ -98,6 +101,7 @@ def test_a_dump_needs_to_bypass_row_security(original):
     assert "order-1" in output and "old-1" in output
 
 
+@pytest.mark.slow
 def test_a_restore_without_the_roles_fails(original, make_server, tmp_path):
     with pytest.raises(HarnessError, match='role ".*" does not exist'):
         restore(original, make_server(), "plain", tmp_path)
@@ -108,6 +112,7 @@ def test_a_dump_of_the_schema_alone_lacks_the_extension(original):
     assert "order-1" in dump and "CREATE EXTENSION" not in dump
 
 
+@pytest.mark.slow
 def test_a_publication_of_the_schema_survives(db, tmp_path):
     db.execute("CREATE PUBLICATION store FOR TABLES IN SCHEMA eventloom")
     published = restore(db, db.server, "plain", tmp_path).execute(
@@ -115,6 +120,7 @@ def test_a_publication_of_the_schema_survives(db, tmp_path):
     assert {table for (table,) in published} == set(store_contents(db))
 
 
+@pytest.mark.slow
 def test_a_dropped_role_s_grant_is_not_dumped(db, tmp_path):
     kept, dropped = db.create_role(), db.create_role()
     db.execute("SELECT eventloom.enable_multi_tenancy(), eventloom.create_tenant('acme')")

@@ -145,6 +145,7 @@ def test_an_export_neither_waits_for_an_open_append_nor_holds_one_up(db, acme):
     assert exporter.execute("SELECT eventloom.export_tenant('acme')").rowcount == 4
 
 
+@pytest.mark.slow
 def test_a_standby_can_export(make_server):
     primary = make_server()
     db = primary.create_database()
@@ -168,6 +169,7 @@ def test_of_two_imports_at_once_one_is_refused(db, acme):
     assert contents(db, "copy") == contents(db, "acme")
 
 
+@pytest.mark.slow
 def test_memory_stays_flat(db, acme):
     events, payload = 20_000, 4000
     acme.execute(f"""

@@ -10,6 +10,7 @@ import pytest
 from harness import PgBouncer, raises_sqlstate, wait_until, wait_until_blocked
 
 
+@pytest.mark.slow
 def test_kill_is_followed_by_crash_recovery(make_server):
     server = make_server()
     server.postgres.execute("CREATE TABLE kept AS SELECT 1 AS n")
@@ -29,6 +30,7 @@ def test_a_crashed_backend_is_reported(make_server):
     server.take_faults()
 
 
+@pytest.mark.slow
 def test_a_commit_waits_for_a_slow_flush(make_server):
     server = make_server(flush_delay=0)
     conn = server.connect()
@@ -42,6 +44,7 @@ def test_a_commit_waits_for_a_slow_flush(make_server):
             commit.result()
 
 
+@pytest.mark.slow
 def test_a_commit_waits_for_a_synchronous_standby(make_server):
     primary = make_server()
     standby = primary.standby(synchronous=True)

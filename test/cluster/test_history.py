@@ -55,6 +55,7 @@ def test_crashes(make_server, soak, report, group_commit):
     survive(campaign, CRASHES * (23 if soak else 1), report)
 
 
+@pytest.mark.slow
 @each_group_commit
 def test_failovers(make_server, soak, report, group_commit):
     campaign = Campaign(make_server(**settings(group_commit)), f"{SEED} {group_commit}", True)

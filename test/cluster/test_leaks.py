@@ -140,7 +140,8 @@ def suspend_rival(db):
     db.execute("SELECT eventloom.suspend_tenant('rival')")
 
 
-@pytest.mark.parametrize("scope", ["", "acme", "rival"])
+@pytest.mark.parametrize("scope", [
+    "acme", *(pytest.param(scope, marks=pytest.mark.slow) for scope in ("", "rival"))])
 def test_no_answer_depends_on_another_tenant(db, acme, scope):
     acme.execute("SELECT set_config('eventloom.tenant', %s, false)", [scope])
     tenants = ["acme", "rival", None]
@@ -216,6 +217,7 @@ def test_the_documented_limits_are_real(db, acme):
     assert "a literal" in answer(acme, "SELECT query FROM pg_stat_activity")
 
 
+@pytest.mark.slow
 def test_search_path_and_temporary_objects_change_nothing(db):
     """As a role that may call everything, in sessions that have not cached a plan."""
     owner = furnish(db)

@@ -105,6 +105,7 @@ def test_deletion_reports_its_batches_and_removes_everything(db):
     assert completions(db) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interruption", ["cancel", "kill"])
 def test_an_interrupted_deletion_keeps_its_progress_and_can_be_rerun(make_server, interruption):
     server = make_server()

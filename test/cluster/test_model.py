@@ -4,6 +4,7 @@ import copy
 import itertools
 
 import psycopg
+import pytest
 from hypothesis import HealthCheck, settings, strategies as st
 from hypothesis.stateful import (RuleBasedStateMachine, invariant, precondition, rule,
                                  run_state_machine_as_test)
@@ -209,13 +210,22 @@ class Store(RuleBasedStateMachine):
             == [(len(self.log.events), len(self.log.stream("a")))]
 
 
-def test_the_store_agrees_with_the_model(db, soak, report):
+def compare_with_the_model(db, runs, steps):
     db.execute("SELECT eventloom.enable_multi_tenancy()")
     role = db.create_role("eventloom_writer", "eventloom_service", "eventloom_admin")
     conn = db.connect(role)
-    runs, steps = (1000, 80) if soak else (40, 50)
     run_state_machine_as_test(lambda: Store(conn), settings=settings(
         max_examples=runs, stateful_step_count=steps, derandomize=True, deadline=None,
         suppress_health_check=list(HealthCheck)))
+
+
+def test_the_store_agrees_with_the_model_in_a_few_runs(db):
+    compare_with_the_model(db, runs=8, steps=30)
+
+
+@pytest.mark.slow
+def test_the_store_agrees_with_the_model(db, soak, report):
+    runs, steps = (1000, 80) if soak else (40, 50)
+    compare_with_the_model(db, runs, steps)
     report(f"{runs} runs of up to {steps} steps, "
            f"{db.value('SELECT count(*) FROM eventloom.events')} events")

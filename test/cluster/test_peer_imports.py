@@ -32,6 +32,7 @@ def import_from(db, view):
     return db.value("SELECT eventloom.import_events('default', %s)", [view])
 
 
+@pytest.mark.slow
 @needs_npm
 def test_message_db(db):
     db.server.run("bash", npm_package(MESSAGE_DB_PACKAGE) / "database/install.sh",
@@ -63,6 +64,7 @@ def test_message_db(db):
                     ) == [0, 1, 1, 2, 3]
 
 
+@pytest.mark.slow
 @needs_npm
 def test_emmett(db):
     def append(*appends):
@@ -85,6 +87,7 @@ def test_emmett(db):
                    "ORDER BY global_position"))
 
 
+@pytest.mark.slow
 def test_marten(db):
     stream = uuid.uuid4()
     db.execute("""CREATE TABLE mt_events (seq_id bigint, id uuid DEFAULT gen_random_uuid(),

@@ -201,6 +201,7 @@ def test_a_cancel_is_not_the_handlers_failure(db):
     assert matches_log(db)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("death", ["terminate", "kill the backend", "kill the server"])
 def test_runners_killed_in_a_batch(make_server, death):
     server = make_server()
@@ -232,6 +233,7 @@ def test_runners_killed_in_a_batch(make_server, death):
     assert matches_log(db)
 
 
+@pytest.mark.slow
 def test_no_checkpoint_is_ahead_of_the_log_after_a_crash(make_server):
     server = make_server(flush_delay=0.002, wal_writer_delay="10s")
     db = server.create_database()
@@ -320,6 +322,7 @@ def test_an_inline_projection_created_among_appends_misses_none(db):
     assert matches_log(db)
 
 
+@pytest.mark.slow
 def test_memory_is_flat(db, soak, report):
     """Over many events in one tenant, then over many batches of one event."""
     events, tenants = (1_000_000, 20_000) if soak else (200_000, 2_000)

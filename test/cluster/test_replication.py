@@ -51,6 +51,7 @@ def test_standby_and_promotion(make_server):
     sample_store.check_writes(copy)
 
 
+@pytest.mark.slow
 def test_a_waiting_consumer_on_a_standby_sees_an_append(make_server):
     """No commit happens there to wake it."""
     primary = make_server()
@@ -63,6 +64,7 @@ def test_a_waiting_consumer_on_a_standby_sees_an_append(make_server):
         assert waiting.result(timeout=50).fetchall() == [(1,)]
 
 
+@pytest.mark.slow
 def test_workers_take_over_after_promotion(make_server):
     primary = make_server()
     db = sample_store.create(primary)
@@ -105,6 +107,7 @@ def publisher_and_subscriber(make_server):
     return source, target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filled", ["before", "after"])
 def test_logical_replication_and_cut_over(filled, publisher_and_subscriber):
     source, target = publisher_and_subscriber
@@ -121,6 +124,7 @@ def test_logical_replication_and_cut_over(filled, publisher_and_subscriber):
     sample_store.check_writes(target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["streaming", "logical"])
 def test_open_sessions_on_a_replica_follow_mode_and_grants(kind, make_server, request):
     """Sessions cache both, and no eventloom function runs on the replica to tell them."""

@@ -107,6 +107,7 @@ def test_a_wait_ends_when_its_tenant_is_deleted(db, waiter):
         wait.result(60)
 
 
+@pytest.mark.slow
 @both
 def test_waiting_on_a_standby(make_server, query):
     primary = make_server()

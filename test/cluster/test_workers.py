@@ -45,6 +45,7 @@ def test_each_database_with_projections_gets_a_worker(preloaded):
     assert "ERROR" not in preloaded.log_text()
 
 
+@pytest.mark.slow
 def test_databases_take_turns_when_workers_are_few(make_server):
     server = make_server(shared_preload_libraries="eventloom", **{"eventloom.max_workers": 1})
     busy = served_database(server)
@@ -57,6 +58,7 @@ def test_databases_take_turns_when_workers_are_few(make_server):
     wait_until(lambda: not workers(busy), "the worker to leave")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("death", ["restart", "terminate", "kill the worker", "kill the server"])
 def test_work_goes_on_after_a_death_in_a_batch(preloaded, death):
     db = served_database(preloaded)
@@ -80,6 +82,7 @@ def test_work_goes_on_after_a_death_in_a_batch(preloaded, death):
     wait_for_model(db)
 
 
+@pytest.mark.slow
 def test_a_new_launcher_does_not_double_the_workers(preloaded):
     db = served_database(preloaded)
     [old] = workers(db)
@@ -118,6 +121,7 @@ def test_commits_that_wake_nobody_are_found(preloaded):
     wait_for_model(db)
 
 
+@pytest.mark.slow
 def test_the_databases_transaction_defaults_do_not_stop_it(preloaded):
     db = served_database(preloaded)
     writer = db.connect()
@@ -128,6 +132,7 @@ def test_the_databases_transaction_defaults_do_not_stop_it(preloaded):
     wait_for_model(db)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("busy_tenants", [0, 300])
 def test_a_worker_makes_way_for_drop_database(preloaded, busy_tenants):
     db = preloaded.create_database()
@@ -141,6 +146,7 @@ def test_a_worker_makes_way_for_drop_database(preloaded, busy_tenants):
     served_database(preloaded)
 
 
+@pytest.mark.slow
 def test_a_served_database_can_be_copied_and_renamed(preloaded):
     db = served_database(preloaded)
     preloaded.postgres.execute(f"CREATE DATABASE copied TEMPLATE {db.name}")
@@ -152,6 +158,7 @@ def test_a_served_database_can_be_copied_and_renamed(preloaded):
         wait_for_model(Database(preloaded, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("busy", [False, True])
 def test_the_extension_can_be_dropped_and_created_again(preloaded, busy):
     db = served_database(preloaded)
@@ -167,6 +174,7 @@ def test_the_extension_can_be_dropped_and_created_again(preloaded, busy):
     wait_for_model(db)
 
 
+@pytest.mark.slow
 def test_a_standby_starts_workers_when_promoted(preloaded):
     db = served_database(preloaded)
     standby = preloaded.standby()

@@ -3,6 +3,7 @@
 import random
 
 import psycopg
+import pytest
 
 import bad_values
 from routines import all_routines
@@ -17,6 +18,7 @@ PLAUSIBLE = {"tenant": "acme", "shard": "one", "server": "east", "pooler": None,
 LAST = {"move_tenant": 1, "suspend_tenant": 2, "migrate": 3}
 
 
+@pytest.mark.slow
 def test_one_bad_argument_at_a_time(fleet):
     fleet.add_shard("one", "east")
     fleet.create_tenant("acme")

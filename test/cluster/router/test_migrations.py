@@ -33,6 +33,7 @@ def times_applied(fleet):
     return [fleet.database_of(tenant).value("SELECT count(*) FROM applied") for tenant in "acd"]
 
 
+@pytest.mark.slow
 def test_one_failure_stops_no_other_and_a_rerun_touches_only_it(placed):
     conn = placed.router.connect()
     progress = notices(conn)
@@ -59,6 +60,7 @@ def test_one_failure_stops_no_other_and_a_rerun_touches_only_it(placed):
     assert set(migrate(conn, "count", COUNT + ";\r\n").values()) == {"already applied"}
 
 
+@pytest.mark.slow
 def test_a_server_killed_during_a_migration(placed):
     conn = placed.router.connect()
     migrate(conn, "table", COUNTER)
@@ -75,6 +77,7 @@ def test_a_server_killed_during_a_migration(placed):
     assert times_applied(placed) == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interruption", ["cancel", "kill"])
 def test_an_interrupted_coordinator_applies_nothing_twice(placed, interruption):
     conn = placed.router.connect()

@@ -71,6 +71,7 @@ def assert_stored(fleet, acknowledged, filled):
     assert dict(rows[filled:]).items() >= acknowledged.items()
 
 
+@pytest.mark.slow
 def test_moves_under_load_lose_and_double_nothing(fleet, shards):
     one, two = shards
     one.execute("""SELECT eventloom.append(eventloom.set_tenant('acme'), 'big', 'any', NULL,
@@ -119,6 +120,7 @@ def test_everything_of_the_tenant_arrives(fleet, shards):
         append(conn, "old")
 
 
+@pytest.mark.slow
 def test_an_erasure_warns_of_an_old_copy(fleet, shards):
     one, two = shards
     step_to(fleet, "switching")
@@ -131,6 +133,7 @@ def test_an_erasure_warns_of_an_old_copy(fleet, shards):
     assert (two.execute("TABLE eventloom.events"), head(fleet.client("acme"))) == ([], 301)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["resume", "abort"])
 def test_a_move_interrupted_at_each_step(fleet, shards, ending):
     one, two = shards
@@ -157,6 +160,7 @@ def test_a_move_interrupted_at_each_step(fleet, shards, ending):
         assert append(conn) == 301 + PHASES.index(phase)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["east", "west", "router"])
 @pytest.mark.parametrize("phase", ["events", "switching"])
 def test_a_server_killed_during_a_move(fleet, shards, victim, phase):
@@ -195,6 +199,7 @@ def test_a_server_killed_during_a_move(fleet, shards, victim, phase):
     assert_stored(fleet, {**acknowledged, **during}, 300)
 
 
+@pytest.mark.slow
 def test_a_copy_that_differs_is_not_switched_to(fleet, shards):
     one, two = shards
     two.execute("""CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql
@@ -208,6 +213,7 @@ def test_a_copy_that_differs_is_not_switched_to(fleet, shards):
         move(fleet, server="west")
 
 
+@pytest.mark.slow
 def test_an_idle_session_follows_a_move(fleet, shards):
     """Its remembered route leads to a database that is gone."""
     move(fleet, server="west")
@@ -218,6 +224,7 @@ def test_an_idle_session_follows_a_move(fleet, shards):
     assert append(conn) == 302
 
 
+@pytest.mark.slow
 def test_a_suspended_tenant_stays_suspended(fleet, shards):
     step_to(fleet, "switching")
     fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme')")
@@ -225,6 +232,7 @@ def test_a_suspended_tenant_stays_suspended(fleet, shards):
     assert state(shards[1], "acme") == "suspended"
 
 
+@pytest.mark.slow
 def test_protected_rows_stay_behind_only_by_consent(fleet, shards):
     one, two = shards
     fleet.router.execute("SELECT eventloom_router.migrate('counts', %s)", ["""
@@ -246,6 +254,7 @@ def test_protected_rows_stay_behind_only_by_consent(fleet, shards):
     assert state(one, "acme") == "moved"
 
 
+@pytest.mark.slow
 def test_old_copies_go_with_the_tenant_unless_it_is_on_hold(fleet, shards):
     move(fleet, server="west")
     own = fleet.database_of("acme")

@@ -32,6 +32,7 @@ def test_a_dedicated_database_is_migrated_and_closed_to_the_public(fleet):
         fleet.provision_tenant("acme", "west")
 
 
+@pytest.mark.slow
 def test_provisioning_can_be_rerun_after_a_failure_at_each_step(fleet):
     east = fleet.targets["east"]
 
@@ -62,6 +63,7 @@ def test_provisioning_can_be_rerun_after_a_failure_at_each_step(fleet):
     assert own.value("SELECT count(*) FROM eventloom.migrations") == 2
 
 
+@pytest.mark.slow
 def test_awkward_tenant_ids_get_databases_of_their_own(fleet):
     tenants = ["Acme", "acme", "a' \"b\\; DROP DATABASE x --", "host=x user=postgres", "日本語", "😀",
                "x" * 127 + "1", "x" * 127 + "2", "postgres", "%s %I\n", " "]
@@ -76,6 +78,7 @@ def test_awkward_tenant_ids_get_databases_of_their_own(fleet):
             fleet.provision_tenant(tenant, "east")
 
 
+@pytest.mark.slow
 def test_the_budget_refuses_a_database_too_many(fleet):
     fleet.router.execute("SELECT eventloom_router.add_server('east', 1)")
     fleet.provision_tenant("a", "east")
@@ -93,6 +96,7 @@ def test_the_budget_refuses_a_database_too_many(fleet):
     assert fleet.database_of("b").value(limit) == 48
 
 
+@pytest.mark.slow
 def test_an_existing_store_becomes_a_shard(fleet):
     store = fleet.targets["east"].create_database()
     store.execute("SELECT eventloom.enable_multi_tenancy(); SELECT eventloom.create_tenant('a')")
@@ -107,6 +111,7 @@ def test_an_existing_store_becomes_a_shard(fleet):
         fleet.admin.execute("SELECT eventloom_router.add_shard('new', 'north')")
 
 
+@pytest.mark.slow
 def test_a_second_shard_needs_a_current_report(fleet):
     with raises_sqlstate("42704", "add_shard"):
         fleet.create_tenant("a")
@@ -135,6 +140,7 @@ def test_a_second_shard_needs_a_current_report(fleet):
     assert two.value("SELECT count(*) FROM eventloom.events") == 202
 
 
+@pytest.mark.slow
 def test_a_dominant_tenant_is_not_spread(fleet):
     one = fleet.add_shard("one", "east")
     fleet.add_shard("two", "west")
@@ -146,6 +152,7 @@ def test_a_dominant_tenant_is_not_spread(fleet):
         fleet.admin.execute("CALL eventloom_router.spread_tenants('one', '{one, two}')")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["shared", "dedicated"])
 def test_deletion_needs_the_decision(fleet, placement):
     shard = fleet.add_shard("one", "east")
@@ -187,6 +194,7 @@ def test_deletion_needs_the_decision(fleet, placement):
     assert fleet.router.value("SELECT count(*) FROM pg_foreign_server") == 3
 
 
+@pytest.mark.slow
 def test_administration_reaches_the_tenants_database(fleet):
     migrate(fleet, "picky", """
         CREATE FUNCTION picky(e eventloom.envelope) RETURNS int RETURN 1 / (e.tenant_offset - 1);

@@ -165,6 +165,7 @@ def test_roles_and_grants_are_checked_at_the_router(fleet):
             fleet.admin.execute(f"SELECT eventloom_router.{forbidden}")
 
 
+@pytest.mark.slow
 def test_passwords_are_in_user_mappings_only(fleet):
     fleet.provision_tenant("a", "east")
     append(fleet.client("a"))
@@ -177,6 +178,7 @@ def test_passwords_are_in_user_mappings_only(fleet):
             "SELECT srvname FROM pg_user_mappings WHERE umoptions IS NOT NULL", user=role)
 
 
+@pytest.mark.slow
 def test_a_restored_routing_database_routes(fleet, tmp_path):
     fleet.provision_tenant("a", "east")
     append(fleet.client("a"))
@@ -205,6 +207,7 @@ def test_a_routed_write_is_refused_in_a_transaction(fleet):
         assert head(conn) == 0
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_fails_only_its_tenants(fleet):
     fleet.provision_tenant("a", "east")
     fleet.provision_tenant("b", "west")
@@ -223,6 +226,7 @@ def test_a_server_that_is_down_fails_only_its_tenants(fleet):
     assert append(conn, append_id="first") == 1
 
 
+@pytest.mark.slow
 def test_a_silent_server_fails_at_the_timeout(fleet):
     fleet.provision_tenant("a", "east")
     fleet.provision_tenant("b", "west")
@@ -251,6 +255,7 @@ def test_a_silent_server_fails_at_the_timeout(fleet):
     assert (head(connected), head(fresh)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_routed_wait_wakes_and_can_be_cancelled(fleet):
     own = fleet.provision_tenant("a", "east")
     conn = fleet.client("a")
@@ -273,6 +278,7 @@ def test_a_routed_wait_wakes_and_can_be_cancelled(fleet):
     assert append(conn) == 2
 
 
+@pytest.mark.slow
 def test_pgbouncer_between_router_and_target_bounds_connections(fleet):
     own = fleet.provision_tenant("a", "east")
     sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s AND usename = %s"

@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from harness import demo_router
 
 
+@pytest.mark.slow
 def test_the_tour_ends_in_its_one_refusal(servers, capfd):
     assert demo_router.main() == 0
     output = capfd.readouterr().out
