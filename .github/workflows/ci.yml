@@ -34,6 +34,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # The upgrade tests build the previous release from its commit.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.part != 'lint'
         with:

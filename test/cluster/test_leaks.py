@@ -140,17 +140,18 @@ def suspend_rival(db):
     db.execute("SELECT eventloom.suspend_tenant('rival')")
 
 
-@pytest.mark.parametrize("scope", [
-    "acme", *(pytest.param(scope, marks=pytest.mark.slow) for scope in ("", "rival"))])
-def test_no_answer_depends_on_another_tenant(db, acme, scope):
+@pytest.mark.parametrize("scope, rounds", [
+    ("acme", 2),
+    *(pytest.param(scope, 10, marks=pytest.mark.slow) for scope in ("", "acme", "rival"))])
+def test_no_answer_depends_on_another_tenant(db, acme, scope, rounds):
     acme.execute("SELECT set_config('eventloom.tenant', %s, false)", [scope])
     tenants = ["acme", "rival", None]
-    alone = answers(db, acme, tenants, rounds=10)
+    alone = answers(db, acme, tenants, rounds)
     assert ("LM004" in alone["events"]) == (scope == "rival")
 
     for change in (add_rival, work_for_rival, suspend_rival):
         change(db)
-        found = differences(alone, answers(db, acme, tenants, rounds=10))
+        found = differences(alone, answers(db, acme, tenants, rounds))
         assert not found, found
 
 
