@@ -5,16 +5,31 @@ EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(root)/eventl
 
 EXTENSION = eventloom
 MODULE_big = eventloom
-OBJS = $(patsubst $(root)/%.c,%.o,$(sort $(wildcard $(root)/extension/src/*.c $(root)/extension/src/*/*.c)))
-PG_CPPFLAGS = -I$(root)/extension/src -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
+OBJS = $(patsubst $(root)/%.c,%.o,$(sort $(wildcard $(root)/extension/*/*.c)))
+PG_CPPFLAGS = -iquote $(root)/extension -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
 
 # The install script is these files, in this order.
-SCHEMA = preamble types support scope events append read snapshots erase import_events \
-	audit tenancy projections runners consumers protect capture monitoring shards deletion \
-	records export routed policies validator revoke grants
+SOURCES = install/preamble base/schema_check install/roles
+SOURCES += $(addprefix base/, locks privileges)
+SOURCES += $(addprefix store/, format checks audit types tables registry head)
+SOURCES += commit/commit
+SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle retention policies protect)
+SOURCES += $(addprefix log/, types tables append read snapshots erase)
+SOURCES += $(addprefix projections/, tables status checkpoints administration runners consumers)
+SOURCES += capture/capture
+SOURCES += $(addprefix transfer/, tables import_events deletion export_format export import_tenant router_protocol moves)
+SOURCES += $(addprefix admin/, tables monitoring shard_readiness validator activation)
+SOURCES += $(addprefix install/, retired policies grants)
 
-DATA_built = extension/eventloom--$(EXTVERSION).sql
-DATA = $(patsubst $(root)/%,%,$(wildcard $(root)/extension/versions/eventloom*--*--*.sql))
+# The update runs them again, but for those that make what 0.1.0 has already.
+MADE_BY_0_1_0 = install/preamble base/schema_check install/roles %/types %/tables
+UPDATE_START = versions/from_0.1.0/begin base/locks versions/from_0.1.0/tables
+UPDATE = $(UPDATE_START) $(filter-out $(MADE_BY_0_1_0) $(UPDATE_START),$(SOURCES))
+
+join_scripts = @$(MKDIR_P) $(@D) && cat $(filter %.sql,$^) > $@
+
+DATA_built = extension/eventloom--$(EXTVERSION).sql extension/eventloom--0.1.0--$(EXTVERSION).sql
+DATA = $(patsubst $(root)/%,%,$(filter-out %--$(EXTVERSION).sql,$(wildcard $(root)/extension/versions/eventloom*--*--*.sql)))
 
 REGRESS = $(basename $(notdir $(sort $(wildcard $(root)/sql/*.sql))))
 REGRESS_OPTS = --load-extension=eventloom
@@ -34,16 +49,18 @@ override with_llvm = no
 include $(PGXS)
 
 ifeq ($(PORTNAME),linux)
-SHLIB_LINK += -Wl,--version-script=$(root)/extension/src/exports.map
+SHLIB_LINK += -Wl,--version-script=$(root)/extension/install/exports.map
 endif
 
-$(OBJS): $(wildcard $(root)/extension/src/*.h $(root)/extension/src/*/*.h) $(root)/eventloom.control
+$(OBJS): $(wildcard $(root)/extension/*/*.h) $(root)/eventloom.control
 $(OBJS): | object-directories
 .PHONY: object-directories
 object-directories:
 	@$(MKDIR_P) $(sort $(dir $(OBJS)))
 
-extension/eventloom--$(EXTVERSION).sql: $(SCHEMA:%=$(root)/extension/schema/%.sql) $(root)/Makefile
-	@$(MKDIR_P) $(@D)
-	cat $(filter %.sql,$^) > $@
+extension/eventloom--$(EXTVERSION).sql: $(SOURCES:%=$(root)/extension/%.sql) $(root)/Makefile
+	$(join_scripts)
+
+extension/eventloom--0.1.0--$(EXTVERSION).sql: $(UPDATE:%=$(root)/extension/%.sql) $(root)/Makefile
+	$(join_scripts)
 endif

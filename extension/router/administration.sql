@@ -1,7 +1,7 @@
 -- Administration of placed tenants, and their deletion.
 
 -- Calls an administrative function, whose first argument is the tenant, in the tenant's database.
-CREATE FUNCTION eventloom_router._administer(function name, VARIADIC arguments text[]) RETURNS text
+CREATE OR REPLACE FUNCTION eventloom_router._administer(function name, VARIADIC arguments text[]) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     placement eventloom_router.placements := eventloom_router._lock_placement(arguments[1]);
@@ -11,37 +11,37 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router.suspend_tenant(tenant text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router.suspend_tenant(tenant text) RETURNS void
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom_router._administer('suspend_tenant', tenant)
 $$;
 COMMENT ON FUNCTION eventloom_router.suspend_tenant IS 'Runs eventloom.suspend_tenant in the tenant''s database.';
 
-CREATE FUNCTION eventloom_router.activate_tenant(tenant text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router.activate_tenant(tenant text) RETURNS void
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom_router._administer('activate_tenant', tenant)
 $$;
 COMMENT ON FUNCTION eventloom_router.activate_tenant IS 'Runs eventloom.activate_tenant in the tenant''s database.';
 
-CREATE FUNCTION eventloom_router.resume_projection(tenant text, name text, version integer) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router.resume_projection(tenant text, name text, version integer) RETURNS void
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom_router._administer('resume_projection', tenant, name, version::text)
 $$;
 COMMENT ON FUNCTION eventloom_router.resume_projection IS 'Runs eventloom.resume_projection in the tenant''s database.';
 
-CREATE FUNCTION eventloom_router.skip_event(tenant text, name text, version integer) RETURNS bigint
+CREATE OR REPLACE FUNCTION eventloom_router.skip_event(tenant text, name text, version integer) RETURNS bigint
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom_router._administer('skip_event', tenant, name, version::text)::bigint
 $$;
 COMMENT ON FUNCTION eventloom_router.skip_event IS 'Runs eventloom.skip_event in the tenant''s database.';
 
-CREATE FUNCTION eventloom_router.replay_projection(tenant text, name text, version integer) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router.replay_projection(tenant text, name text, version integer) RETURNS void
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom_router._administer('replay_projection', tenant, name, version::text)
 $$;
 COMMENT ON FUNCTION eventloom_router.replay_projection IS 'Runs eventloom.replay_projection in the tenant''s database.';
 
-CREATE FUNCTION eventloom_router.erase_stream(tenant text, stream text, reason text) RETURNS bigint
+CREATE OR REPLACE FUNCTION eventloom_router.erase_stream(tenant text, stream text, reason text) RETURNS bigint
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     erased bigint := eventloom_router._administer('erase_stream', tenant, stream, reason)::bigint;
@@ -55,7 +55,7 @@ END
 $$;
 COMMENT ON FUNCTION eventloom_router.erase_stream IS 'Runs eventloom.erase_stream in the tenant''s database.';
 
-CREATE FUNCTION eventloom_router.export_tenant(tenant text) RETURNS SETOF jsonb
+CREATE OR REPLACE FUNCTION eventloom_router.export_tenant(tenant text) RETURNS SETOF jsonb
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT record::jsonb
     FROM eventloom_router._query((eventloom_router._lock_placement(tenant)).database,
@@ -64,7 +64,7 @@ $$;
 COMMENT ON FUNCTION eventloom_router.export_tenant IS 'Runs eventloom.export_tenant in the tenant''s database.';
 
 -- Decisions are kept here, where they outlast moves and the database. A newer one made there counts.
-CREATE FUNCTION eventloom_router._pull_decision(tenant text, database text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._pull_decision(tenant text, database text) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO eventloom.retention_decisions AS d
     SELECT remote.*
@@ -78,7 +78,7 @@ CREATE FUNCTION eventloom_router._pull_decision(tenant text, database text) RETU
 $$;
 
 -- Removes a batch of one old copy, or all of it if it is a database. Returns false if there is none left.
-CREATE FUNCTION eventloom_router._discard_step(tenant text) RETURNS boolean
+CREATE OR REPLACE FUNCTION eventloom_router._discard_step(tenant text) RETURNS boolean
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -116,7 +116,7 @@ BEGIN
 END
 $$;
 
-CREATE PROCEDURE eventloom_router.delete_old_copies(tenant text)
+CREATE OR REPLACE PROCEDURE eventloom_router.delete_old_copies(tenant text)
     LANGUAGE plpgsql AS $$
 BEGIN
     COMMIT;
@@ -129,7 +129,7 @@ COMMENT ON PROCEDURE eventloom_router.delete_old_copies IS
     'Removes what moves left of a tenant elsewhere, with its rows in protected tables there. It can be run again.';
 
 -- Passes the gate of the tenant's database, which leaves a tombstone there.
-CREATE FUNCTION eventloom_router._begin_deletion(tenant text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._begin_deletion(tenant text) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -156,7 +156,7 @@ END
 $$;
 
 -- Returns false when the tenant is gone. The gate is checked each time, so a new hold stops the work.
-CREATE FUNCTION eventloom_router._deletion_step(tenant text) RETURNS boolean
+CREATE OR REPLACE FUNCTION eventloom_router._deletion_step(tenant text) RETURNS boolean
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
@@ -171,7 +171,7 @@ BEGIN
 END
 $$;
 
-CREATE PROCEDURE eventloom_router.delete_tenant(tenant text)
+CREATE OR REPLACE PROCEDURE eventloom_router.delete_tenant(tenant text)
     LANGUAGE plpgsql AS $$
 BEGIN
     COMMIT;

@@ -1,7 +1,7 @@
 -- The migration coordinator. Each database records a migration in the transaction that applies
 -- it, so whatever happens to the router, none is applied twice.
 
-CREATE FUNCTION eventloom_router._migrate_database(migration eventloom_router.migrations, database text)
+CREATE OR REPLACE FUNCTION eventloom_router._migrate_database(migration eventloom_router.migrations, database text)
     RETURNS eventloom_router.migration_results
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -44,7 +44,7 @@ END
 $$;
 
 -- A migration's text may be corrected until some database has taken it.
-CREATE FUNCTION eventloom_router._register_migration(name text, statements text) RETURNS eventloom_router.migrations
+CREATE OR REPLACE FUNCTION eventloom_router._register_migration(name text, statements text) RETURNS eventloom_router.migrations
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -69,7 +69,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router.migrate(name text, statements text DEFAULT NULL)
+CREATE OR REPLACE FUNCTION eventloom_router.migrate(name text, statements text DEFAULT NULL)
     RETURNS TABLE (tenant text, database text, outcome text, error_code text, message text, duration interval)
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_column

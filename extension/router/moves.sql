@@ -4,7 +4,7 @@
 -- The source is fenced before that, and unfenced only while the placement still names it.
 -- So two copies are never writable, wherever this is interrupted.
 
-CREATE FUNCTION eventloom_router._check_protected_rows(tenant text, source text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._check_protected_rows(tenant text, source text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     tables text;
@@ -20,7 +20,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router._begin_move(tenant text, shard text, server text, leave_protected_rows boolean)
+CREATE OR REPLACE FUNCTION eventloom_router._begin_move(tenant text, shard text, server text, leave_protected_rows boolean)
     RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -53,7 +53,7 @@ BEGIN
         RETURN;
     END IF;
 
-    PERFORM eventloom_router._call(source, '_require_state', tenant, '{active, suspended}');
+    PERFORM eventloom_router._call(source, '_require_state', tenant, eventloom._states('move')::text);
     IF NOT leave_protected_rows THEN
         PERFORM eventloom_router._check_protected_rows(tenant, source);
     END IF;
@@ -67,7 +67,7 @@ END
 $$;
 
 -- Copies one chunk of the log. The target's answer corrects `copied` after an interruption.
-CREATE FUNCTION eventloom_router._copy_chunk(INOUT move eventloom_router.moves, final boolean)
+CREATE OR REPLACE FUNCTION eventloom_router._copy_chunk(INOUT move eventloom_router.moves, final boolean)
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     chunk text := eventloom_router._call(move.source, '_log_chunk', move.tenant, move.copied::text, final::text);
@@ -85,7 +85,7 @@ END
 $$;
 
 -- Stops the source's writes, copies the rest and switches the placement. A failure lets them go on.
-CREATE FUNCTION eventloom_router._switch(INOUT move eventloom_router.moves)
+CREATE OR REPLACE FUNCTION eventloom_router._switch(INOUT move eventloom_router.moves)
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     BEGIN
@@ -105,7 +105,7 @@ END
 $$;
 
 -- Returns false when the move is over.
-CREATE FUNCTION eventloom_router._move_step(tenant text) RETURNS boolean
+CREATE OR REPLACE FUNCTION eventloom_router._move_step(tenant text) RETURNS boolean
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -140,7 +140,7 @@ BEGIN
         -- Up to date, or no longer gaining on the writers.
         IF move.lag = 0 OR move.lag >= before.lag THEN
             move.phase := CASE move.phase WHEN 'events' THEN 'snapshots' ELSE 'switching' END;
-            move.tenant_state := eventloom_router._call(move.source, '_require_state', tenant, '{active, suspended, moved}');
+            move.tenant_state := eventloom_router._call(move.source, '_require_state', tenant, (eventloom._states('move') || '{moved}')::text);
             move.tenant_state := coalesce(nullif(move.tenant_state, 'moved'), before.tenant_state);
         END IF;
     WHEN 'snapshots' THEN
@@ -172,7 +172,7 @@ BEGIN
 END
 $$;
 
-CREATE PROCEDURE eventloom_router.move_tenant(
+CREATE OR REPLACE PROCEDURE eventloom_router.move_tenant(
     tenant text, shard text DEFAULT NULL, server text DEFAULT NULL, leave_protected_rows boolean DEFAULT false
 )
     LANGUAGE plpgsql AS $$
@@ -188,7 +188,7 @@ COMMENT ON PROCEDURE eventloom_router.move_tenant IS
     'Moves a tenant to a shard, or to a new dedicated database on a server, while it keeps writing. Run it again to resume.';
 
 -- It needs only the source, so it works while the target is down.
-CREATE FUNCTION eventloom_router.abort_move(tenant text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router.abort_move(tenant text) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -212,7 +212,7 @@ $$;
 COMMENT ON FUNCTION eventloom_router.abort_move IS 'Gives up an interrupted move. The tenant stays where it was.';
 
 -- The moves that the shard's current report asks for, and that have not been made.
-CREATE FUNCTION eventloom_router._planned_moves(shard text, onto text[]) RETURNS TABLE (tenant text, target text)
+CREATE OR REPLACE FUNCTION eventloom_router._planned_moves(shard text, onto text[]) RETURNS TABLE (tenant text, target text)
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     report jsonb;
@@ -237,7 +237,7 @@ BEGIN
 END
 $$;
 
-CREATE PROCEDURE eventloom_router.spread_tenants(shard text, onto text[], leave_protected_rows boolean DEFAULT false)
+CREATE OR REPLACE PROCEDURE eventloom_router.spread_tenants(shard text, onto text[], leave_protected_rows boolean DEFAULT false)
     LANGUAGE plpgsql AS $$
 DECLARE
     planned record;

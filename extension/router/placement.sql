@@ -1,12 +1,38 @@
 -- New shards and tenants. A placement is committed before anything is made for it, so that a
 -- rerun finds it. Procedures that commit can be neither SECURITY DEFINER nor pin search_path.
 
-CREATE FUNCTION eventloom_router._place(tenant text, database text, state text) RETURNS void
+-- Raises LM005 unless the tenant is placed. The lock keeps other administration of the tenant waiting.
+CREATE OR REPLACE FUNCTION eventloom_router._lock_placement(tenant text, states text[] DEFAULT '{placed}')
+    RETURNS eventloom_router.placements
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    placement eventloom_router.placements;
+BEGIN
+    PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._require_read_committed('the router''s administration');
+    SELECT * INTO placement FROM eventloom_router.placements p WHERE p.tenant = _lock_placement.tenant FOR UPDATE;
+    IF (placement.state = ANY (states)) IS NOT TRUE THEN
+        PERFORM eventloom_router._refuse_unplaced(tenant, placement.state);
+    END IF;
+    RETURN placement;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom_router._refuse_unplaced(tenant text, state text) RETURNS void
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE SQLSTATE 'LM005' USING
+        MESSAGE = format('tenant "%s" is not active: it is %s', tenant, coalesce(state, 'not placed in any database')),
+        HINT = CASE state WHEN 'deleting' THEN 'An administrator can finish that with eventloom_router.delete_tenant().'
+                          ELSE 'An administrator can call eventloom_router.create_tenant() or provision_tenant().' END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom_router._place(tenant text, database text, state text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
     INSERT INTO eventloom.tenants VALUES (tenant, 'moved') ON CONFLICT DO NOTHING;
-    PERFORM eventloom._require_state(tenant, '{provisioning, active, suspended, moved}');
+    PERFORM eventloom._require_state(tenant, eventloom._states('grant'));
     INSERT INTO eventloom_router.placements SELECT tenant, database, state
     WHERE EXISTS (SELECT FROM eventloom.tenants t WHERE t.tenant = tenant AND t.state = 'moved')
     ON CONFLICT DO NOTHING;
@@ -17,7 +43,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router.add_shard(shard text, server text, dbname text DEFAULT NULL) RETURNS bigint
+CREATE OR REPLACE FUNCTION eventloom_router.add_shard(shard text, server text, dbname text DEFAULT NULL) RETURNS bigint
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
@@ -33,20 +59,20 @@ BEGIN
 
     RETURN (SELECT count(eventloom_router._place(t.name, shard, 'placed'))
             FROM eventloom_router._query(shard,
-                'SELECT tenant FROM eventloom.tenants WHERE state IN (''provisioning'', ''active'', ''suspended'')') t (name)
+                format('SELECT tenant FROM eventloom.tenants WHERE state = ANY (%L)', eventloom._states('write'))) t (name)
             WHERE NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE (p.tenant, p.database) = (t.name, shard)));
 END
 $$;
 COMMENT ON FUNCTION eventloom_router.add_shard IS
     'Creates or adopts a database with shared tables. Returns how many tenants it found there and placed.';
 
-CREATE VIEW eventloom_router.shards WITH (security_invoker) AS
+CREATE OR REPLACE VIEW eventloom_router.shards WITH (security_invoker) AS
 SELECT d.database AS shard, d.server, d.dbname,
        (SELECT count(*) FROM eventloom_router.placements p WHERE p.database = d.database) AS tenants
 FROM eventloom_router.databases d WHERE d.dedicated_to IS NULL;
 COMMENT ON VIEW eventloom_router.shards IS 'The databases with shared tables, and how many tenants each has.';
 
-CREATE FUNCTION eventloom_router._require_shard(shard text) RETURNS text
+CREATE OR REPLACE FUNCTION eventloom_router._require_shard(shard text) RETURNS text
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM eventloom._check_name(shard, 'shard', 63);
@@ -58,7 +84,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router.shard_readiness(shard text, shards integer) RETURNS eventloom.shard_report
+CREATE OR REPLACE FUNCTION eventloom_router.shard_readiness(shard text, shards integer) RETURNS eventloom.shard_report
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_populate_record(NULL::eventloom.shard_report, report::jsonb)
     FROM eventloom_router._query(eventloom_router._require_shard(shard),
@@ -67,7 +93,7 @@ $$;
 COMMENT ON FUNCTION eventloom_router.shard_readiness IS 'Runs eventloom.shard_readiness on a shard.';
 
 -- Returns the verdict of a report on the shard that is from the last 24 hours and for enough shards.
-CREATE FUNCTION eventloom_router._require_report(shard text, shards bigint) RETURNS jsonb
+CREATE OR REPLACE FUNCTION eventloom_router._require_report(shard text, shards bigint) RETURNS jsonb
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     report jsonb := (SELECT q::jsonb FROM eventloom_router._query(shard, format(
@@ -84,7 +110,7 @@ END
 $$;
 
 -- The gate for a tenant that goes to a shard, perhaps from another: it applies if that puts one more in use.
-CREATE FUNCTION eventloom_router._check_spread(tenant text, shard text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._check_spread(tenant text, shard text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -103,7 +129,7 @@ END
 $$;
 
 -- On a shard, which is chosen if NULL; or, given a server, in a database of its own.
-CREATE FUNCTION eventloom_router._reserve_tenant(tenant text, dedicated boolean, place text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._reserve_tenant(tenant text, dedicated boolean, place text) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -129,7 +155,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router._finish_tenant(tenant text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._finish_tenant(tenant text) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -145,7 +171,7 @@ BEGIN
 END
 $$;
 
-CREATE PROCEDURE eventloom_router.create_tenant(tenant text, shard text DEFAULT NULL)
+CREATE OR REPLACE PROCEDURE eventloom_router.create_tenant(tenant text, shard text DEFAULT NULL)
     LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM eventloom_router._reserve_tenant(tenant, false, shard);
@@ -156,7 +182,7 @@ $$;
 COMMENT ON PROCEDURE eventloom_router.create_tenant IS
     'Adds a tenant in shared tables, by default on the least filled of the shards in use. It can be run again.';
 
-CREATE PROCEDURE eventloom_router.provision_tenant(tenant text, server text)
+CREATE OR REPLACE PROCEDURE eventloom_router.provision_tenant(tenant text, server text)
     LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM eventloom_router._reserve_tenant(tenant, true, server);

@@ -1,14 +1,20 @@
-# The companion extension. It is SQL, and takes its version from eventloom.control.
+# The companion extension. It shares eventloom's library, and takes its version from eventloom.control.
 
-ROUTER_SCHEMA = registry remote servers routed migrations placement moves administration grants
+# The install script is these files, in this order. The update repeats the routines.
+ROUTER_ROUTINES = remote servers routed_functions migrations placement moves administration grants
+ROUTER_INSTALL = preamble requirements tables $(ROUTER_ROUTINES)
+ROUTER_UPDATE = update_preamble requirements from_0.1.0 $(ROUTER_ROUTINES)
 
-DATA_built += extension/router/eventloom_router--$(EXTVERSION).sql extension/router/eventloom_router.control
+router_script = extension/router/eventloom_router
+DATA_built += $(router_script)--$(EXTVERSION).sql $(router_script)--0.1.0--$(EXTVERSION).sql $(router_script).control
 
 router_default_goal := $(.DEFAULT_GOAL)
 
-extension/router/eventloom_router--$(EXTVERSION).sql: $(ROUTER_SCHEMA:%=$(root)/extension/router/%.sql) $(root)/extension/router/router.mk
-	@$(MKDIR_P) $(@D)
-	cat $(filter %.sql,$^) > $@
+$(router_script)--$(EXTVERSION).sql: $(ROUTER_INSTALL:%=$(root)/extension/router/%.sql) $(root)/extension/router/router.mk
+	$(join_scripts)
+
+$(router_script)--0.1.0--$(EXTVERSION).sql: $(ROUTER_UPDATE:%=$(root)/extension/router/%.sql) $(root)/extension/router/router.mk
+	$(join_scripts)
 
 extension/router/eventloom_router.control: $(root)/extension/router/eventloom_router.control.in $(root)/eventloom.control
 	@$(MKDIR_P) $(@D)

@@ -1,11 +1,11 @@
 -- Servers and their databases: registering, budgeting, preparing and dropping them.
 
 -- PL/Proxy reaches a database through a foreign server of its own, which is derived from the user's.
-CREATE FUNCTION eventloom_router._cluster(database text) RETURNS text
+CREATE OR REPLACE FUNCTION eventloom_router._cluster(database text) RETURNS text
     LANGUAGE sql STABLE STRICT
     RETURN 'eventloom_' || left(encode(sha256(convert_to(database, 'UTF8')), 'hex'), 24);
 
-CREATE FUNCTION eventloom_router._define_cluster(database text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._define_cluster(database text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
     cluster text := eventloom_router._cluster(database);
@@ -25,7 +25,7 @@ END
 $$;
 
 -- Only a server's owner can see the options of its mapping for PUBLIC. An error would quote the statement.
-CREATE FUNCTION eventloom_router._copy_mapping(server text, cluster text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._copy_mapping(server text, cluster text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     options text := (SELECT string_agg(format('%I %L', c.option, c.value), ', ')
@@ -40,7 +40,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router._service_role(server text) RETURNS text
+CREATE OR REPLACE FUNCTION eventloom_router._service_role(server text) RETURNS text
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     role text := (SELECT c.value FROM eventloom_router._credentials(server, 'eventloom_service') c WHERE c.option = 'user');
@@ -53,7 +53,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router.add_server(
+CREATE OR REPLACE FUNCTION eventloom_router.add_server(
     server text, max_databases integer DEFAULT 20, connections_per_database integer DEFAULT 10,
     timeout interval DEFAULT '30 s', pooler text DEFAULT NULL
 ) RETURNS void
@@ -83,7 +83,7 @@ COMMENT ON FUNCTION eventloom_router.add_server IS
     'Lets a foreign server hold tenants, within a budget. Call it again after changing the server or its mappings.';
 
 -- The lock makes those who spend the server's budget take turns.
-CREATE FUNCTION eventloom_router._lock_server(server text) RETURNS eventloom_router.servers
+CREATE OR REPLACE FUNCTION eventloom_router._lock_server(server text) RETURNS eventloom_router.servers
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     registered eventloom_router.servers;
@@ -101,7 +101,7 @@ $$;
 
 -- Registers a database for one tenant, if the budget allows it, and returns its name.
 -- The random part keeps it apart from every other database, whatever the tenant is called.
-CREATE FUNCTION eventloom_router._reserve_database(tenant text, server text) RETURNS text
+CREATE OR REPLACE FUNCTION eventloom_router._reserve_database(tenant text, server text) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -130,7 +130,7 @@ END
 $$;
 
 -- Brings a database to where it can take tenants. Every step can be repeated.
-CREATE FUNCTION eventloom_router._prepare_database(database text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._prepare_database(database text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -173,7 +173,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION eventloom_router._drop_database(database text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom_router._drop_database(database text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 #variable_conflict use_variable
 BEGIN

@@ -13,6 +13,7 @@ from .build import PgConfig, Variant
 from .command import Tally, run_command
 from .drivers import EXAMPLES, classpath, has_jdbc
 from .installation import install
+from .layout import check_layout
 from .server import Server
 from .workspace import ROOT, Argument, HarnessError, run, workspace
 
@@ -56,7 +57,7 @@ def compiler_warnings() -> str:
 
 
 def clang_tidy() -> str:
-    flags = ["-D_GNU_SOURCE", "-Iextension/src", '-DEVENTLOOM_VERSION="0"',
+    flags = ["-D_GNU_SOURCE", "-iquote", "extension", '-DEVENTLOOM_VERSION="0"',
              "-isystem", PgConfig.find().value("includedir-server")]
 
     def check(file: Path) -> str:
@@ -95,6 +96,7 @@ def main() -> int:
     python = (sys.executable, "-m")
     checks: dict[str, Callable[[], str]] = {
         "compiler warnings": compiler_warnings,
+        "layout": lambda: check_layout(ROOT / "extension"),
         "clang-format": lambda: complaints("clang-format", "--dry-run", "--Werror", *c_files()),
         "clang-tidy": clang_tidy,
         "shellcheck": lambda: complaints(

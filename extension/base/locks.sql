@@ -1,0 +1,35 @@
+-- For update scripts: takes the exclusive locks that they will need, all at once.
+--
+-- A script that took them one by one could deadlock with a client, and while it waited for one, clients would
+-- queue behind it. This waits only for moments, and lets go of everything between its tries. It locks the tables
+-- that are named, and every view in the schema, as those are all replaced. The caller's lock_timeout bounds it.
+CREATE OR REPLACE FUNCTION eventloom._lock_for_update(schema regnamespace, tables regclass[] DEFAULT '{}') RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    patience text := current_setting('lock_timeout');
+    deadline timestamptz := clock_timestamp() + nullif(patience::interval, '0');
+    statement text;
+BEGIN
+    LOOP
+        BEGIN
+            SET LOCAL lock_timeout = '40ms';
+            FOR statement IN
+                -- LOCK on a view would lock the tables below it too.
+                SELECT format('ALTER VIEW %s OWNER TO %s', c.oid::regclass, c.relowner::regrole)
+                FROM pg_class c WHERE c.relnamespace = schema AND c.relkind = 'v'
+                UNION ALL
+                SELECT format('LOCK %s', t) FROM unnest(tables) t
+            LOOP
+                EXECUTE statement;
+            END LOOP;
+            EXIT;
+        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+            IF clock_timestamp() > deadline THEN
+                RAISE;
+            END IF;
+            PERFORM pg_sleep(0.1 + random() * 0.2);
+        END;
+    END LOOP;
+    PERFORM set_config('lock_timeout', patience, true);
+END
+$$;

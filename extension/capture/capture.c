@@ -1,0 +1,222 @@
+/*
+ * capture.c
+ *		Turns the change of a row into events.
+ *
+ * Columns are found by name, as their numbers differ between partitions and
+ * after a restore. A name that is gone is an error: carrying on could publish
+ * an excluded column under its new name.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "catalog/pg_type.h"
+#include "nodes/makefuncs.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/guc.h"
+#include "utils/rel.h"
+
+#include "base/name.h"
+#include "capture/capture.h"
+#include "log/append.h"
+#include "tenancy/scope.h"
+
+typedef struct CapturedRow
+{
+	text *tenant;
+	text *stream;
+	Jsonb *columns;
+} CapturedRow;
+
+/* A key must name the same stream in every session. */
+static const char *const output_settings[][2] = {
+	{"TimeZone", "UTC"},		 {"DateStyle", "ISO"},	  {"IntervalStyle", "postgres"},
+	{"extra_float_digits", "1"}, {"bytea_output", "hex"},
+};
+
+static Jsonb *
+row_as_json(Relation table, HeapTuple row)
+{
+	int level = NewGUCNestLevel();
+	FmgrInfo convert;
+	Datum document;
+
+	for (size_t i = 0; i < lengthof(output_settings); i++)
+		set_config_option(output_settings[i][0], output_settings[i][1], PGC_USERSET, PGC_S_SESSION,
+						  GUC_ACTION_SAVE, true, 0, false);
+
+	/* to_jsonb takes its argument's type from the expression that calls it. */
+	fmgr_info(F_TO_JSONB, &convert);
+	convert.fn_expr = (Node *) makeFuncExpr(
+		F_TO_JSONB, JSONBOID, list_make1(makeNullConst(table->rd_rel->reltype, -1, InvalidOid)),
+		InvalidOid, InvalidOid, COERCE_EXPLICIT_CALL);
+	document = FunctionCall1(&convert, heap_copy_tuple_as_datum(row, RelationGetDescr(table)));
+	AtEOXact_GUC(true, level);
+	return DatumGetJsonbP(document);
+}
+
+static JsonbValue *
+column_value(const Capture *capture, Jsonb *row, const text *column)
+{
+	JsonbValue *value = getKeyJsonValueFromContainer(&row->root, VARDATA_ANY(column),
+													 (int) VARSIZE_ANY_EXHDR(column), NULL);
+
+	if (value == NULL)
+		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_COLUMN),
+						errmsg("captured table \"%s\" no longer has the column \"%.*s\"",
+							   RelationGetRelationName(capture->table), NAME_FORMAT(column)),
+						errhint("Call eventloom.capture_table() again with the new names.")));
+	return value;
+}
+
+/* A string as it is; anything else as JSON. */
+static char *
+as_text(JsonbValue *value)
+{
+	if (value->type == jbvString)
+		return pnstrdup(value->val.string.val, value->val.string.len);
+	return JsonbToCString(NULL, &JsonbValueToJsonb(value)->root, 0);
+}
+
+static text *
+checked_name(const Capture *capture, const char *name, const char *what, int limit)
+{
+	input_check_name(
+		strlen(name), limit,
+		&(Place){psprintf("the %s of a row of", what), RelationGetRelationName(capture->table)});
+	return cstring_to_text(name);
+}
+
+static text *
+row_stream(const Capture *capture, Jsonb *row)
+{
+	JsonbParseState *builder = NULL;
+	JsonbValue *key = NULL;
+	text **columns = NULL;
+	int count = event_labels(capture->key_columns, &columns);
+
+	if (count == 1)
+		key = column_value(capture, row, columns[0]);
+	else
+	{
+		pushJsonbValue(&builder, WJB_BEGIN_ARRAY, NULL);
+		for (int i = 0; i < count; i++)
+			pushJsonbValue(&builder, WJB_ELEM, column_value(capture, row, columns[i]));
+		key = pushJsonbValue(&builder, WJB_END_ARRAY, NULL);
+	}
+	return checked_name(capture, psprintf("%s%s", capture->stream_prefix, as_text(key)), "stream",
+						MAX_STREAM_BYTES);
+}
+
+static text *
+row_tenant(const Capture *capture, Jsonb *row)
+{
+	JsonbValue *value;
+
+	if (capture->tenant_column[0] == '\0')
+	{
+		scope_pin();
+		return scope_tenant(NULL);
+	}
+	value = column_value(capture, row, cstring_to_text(capture->tenant_column));
+	if (value->type == jbvNull)
+		ereport(ERROR, (errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+						errmsg("the tenant of a row of \"%s\" must not be NULL",
+							   RelationGetRelationName(capture->table))));
+	return checked_name(capture, as_text(value), "tenant", MAX_TENANT_BYTES);
+}
+
+/* A generated column that is not stored has no value in the row, and would seem to be NULL. */
+static Datum
+without_virtual_columns(Relation table, Datum document)
+{
+	for (int i = 0; i < RelationGetNumberOfAttributes(table); i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(RelationGetDescr(table), i);
+
+		if (column->attgenerated != '\0' && column->attgenerated != ATTRIBUTE_GENERATED_STORED)
+			document = DirectFunctionCall2(jsonb_delete, document,
+										   CStringGetTextDatum(NameStr(column->attname)));
+	}
+	return document;
+}
+
+static CapturedRow *
+capture_row(const Capture *capture, HeapTuple row)
+{
+	text **excluded = NULL;
+	CapturedRow *captured;
+	Jsonb *document;
+
+	if (row == NULL)
+		return NULL;
+	document = row_as_json(capture->table, row);
+	for (int i = event_labels(capture->excluded_columns, &excluded); i-- > 0;)
+		(void) column_value(capture, document, excluded[i]);
+
+	captured = palloc(sizeof(CapturedRow));
+	captured->tenant = row_tenant(capture, document);
+	captured->stream = row_stream(capture, document);
+	captured->columns = DatumGetJsonbP(DirectFunctionCall2(
+		jsonb_delete_array, without_virtual_columns(capture->table, PointerGetDatum(document)),
+		capture->excluded_columns));
+	return captured;
+}
+
+static void
+add_image(JsonbParseState **builder, const char *key, const CapturedRow *row)
+{
+	JsonbValue value = {jbvString, .val.string = {(int) strlen(key), (char *) key}};
+
+	if (row == NULL)
+		return;
+	pushJsonbValue(builder, WJB_KEY, &value);
+	JsonbToJsonbValue(row->columns, &value);
+	pushJsonbValue(builder, WJB_VALUE, &value);
+}
+
+static void
+append_change(const char *type, const CapturedRow *old, const CapturedRow *new)
+{
+	const CapturedRow *row = new != NULL ? new : old;
+	AppendCommand command = {.tenant = row->tenant};
+	JsonbParseState *builder = NULL;
+	Jsonb *data;
+
+	scope_require_allowed(row->tenant);
+
+	/* delete_tenant is removing the rows, and must leave no event behind. */
+	if (new == NULL && tenants_state(row->tenant) == TENANT_DELETED)
+		return;
+	scope_require_access(ACCESS_WRITE);
+
+	pushJsonbValue(&builder, WJB_BEGIN_OBJECT, NULL);
+	add_image(&builder, "old", old);
+	add_image(&builder, "new", new);
+	data = JsonbValueToJsonb(pushJsonbValue(&builder, WJB_END_OBJECT, NULL));
+	if (VARSIZE(data) > MAX_APPEND_BYTES)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("the event of a captured row is larger than 64 MiB as jsonb"),
+						errhint("Have eventloom.capture_table() exclude the large columns.")));
+	command_single_event(&command, row->stream, EXPECT_ANY, cstring_to_text(type), data);
+	(void) append_execute(&command);
+}
+
+void
+capture_change(const Capture *capture, HeapTuple old_row, HeapTuple new_row)
+{
+	CapturedRow *old = capture_row(capture, old_row);
+	CapturedRow *new = capture_row(capture, new_row);
+
+	if (old != NULL && new != NULL && name_equals(old->tenant, new->tenant) &&
+		name_equals(old->stream, new->stream))
+	{
+		if (compareJsonbContainers(&old->columns->root, &new->columns->root) != 0)
+			append_change("RowUpdated", old, new);
+		return;
+	}
+	if (old != NULL)
+		append_change("RowDeleted", old, NULL);
+	if (new != NULL)
+		append_change("RowInserted", NULL, new);
+}

@@ -1,0 +1,79 @@
+-- Captured tables: changes of rows as events. All that is known of a capture is in
+-- its trigger's arguments, so it is dumped with the table.
+
+-- Arguments: the stream prefix, the tenant column or '', and arrays of the key's columns and the excluded ones.
+CREATE OR REPLACE FUNCTION eventloom._capture() RETURNS trigger
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_capture';
+
+-- The trigger's condition, which is tested when the row changes and not at the commit.
+CREATE OR REPLACE FUNCTION eventloom._pin_scope() RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_pin_scope';
+
+CREATE OR REPLACE FUNCTION eventloom._capture_truncate() RETURNS trigger
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_capture_truncate';
+
+CREATE OR REPLACE FUNCTION eventloom._record_capture(relation regclass) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    definition text := (SELECT pg_get_triggerdef(t.oid) FROM pg_trigger t
+                        WHERE t.tgrelid = relation AND t.tgname = 'eventloom_capture');
+BEGIN
+    PERFORM eventloom._audit(CASE WHEN definition IS NULL THEN 'uncapture_table' ELSE 'capture_table' END, NULL,
+        jsonb_strip_nulls(jsonb_build_object('table', relation, 'trigger', definition)));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom.capture_table(
+    "table" regclass, stream_prefix text, tenant_column name DEFAULT NULL, exclude text[] DEFAULT '{}'
+) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    key text[];
+    unknown text[];
+BEGIN
+    PERFORM eventloom._check_root_table("table"), eventloom._check_name(stream_prefix, 'stream_prefix', 256);
+    exclude := ARRAY(SELECT unnest(exclude));
+    tenant_column := coalesce(tenant_column, (SELECT m.tenant_column FROM eventloom._manifest m WHERE m.relation = "table"));
+
+    unknown := ARRAY(SELECT c FROM unnest(exclude || array_remove(ARRAY[tenant_column::text], NULL)) c
+                     WHERE NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = "table" AND a.attnum > 0
+                                       AND NOT a.attisdropped AND a.attname::text = c));
+    IF unknown <> '{}' THEN
+        RAISE undefined_column USING MESSAGE = format('%s has no column "%s"', "table", unknown[1]);
+    END IF;
+
+    -- Streams are per tenant, so their names need not repeat it.
+    SELECT array_agg(a.attname ORDER BY k.n) INTO key
+    FROM pg_constraint c, unnest(c.conkey) WITH ORDINALITY k (attnum, n), pg_attribute a
+    WHERE c.conrelid = "table" AND c.contype = 'p' AND a.attrelid = "table" AND a.attnum = k.attnum
+      AND (a.attname IS DISTINCT FROM tenant_column OR cardinality(c.conkey) = 1);
+    IF key IS NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('%s has no primary key to name its streams by', "table");
+    ELSIF key && exclude THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'a column of the primary key cannot be excluded', DETAIL = 'It is part of the stream''s name.';
+    END IF;
+
+    EXECUTE format('DROP TRIGGER IF EXISTS eventloom_capture ON %s', "table");
+    EXECUTE format('CREATE CONSTRAINT TRIGGER eventloom_capture AFTER INSERT OR UPDATE OR DELETE ON %s
+                    DEFERRABLE INITIALLY DEFERRED FOR EACH ROW %s EXECUTE FUNCTION eventloom._capture(%L, %L, %L, %L)',
+                   "table", CASE WHEN tenant_column IS NULL THEN 'WHEN (eventloom._pin_scope())' END,
+                   stream_prefix, coalesce(tenant_column, ''), key, exclude);
+    EXECUTE format('CREATE OR REPLACE TRIGGER eventloom_capture_truncate AFTER TRUNCATE ON %s
+                    EXECUTE FUNCTION eventloom._capture_truncate()', "table");
+    PERFORM eventloom._record_capture("table");
+END
+$$;
+COMMENT ON FUNCTION eventloom.capture_table IS
+    'Turns a table''s inserts, updates and deletes into events, in one stream for each primary key.';
+
+CREATE OR REPLACE FUNCTION eventloom.uncapture_table("table" regclass) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+BEGIN
+    PERFORM eventloom._check_own_table("table");
+    EXECUTE format('DROP TRIGGER IF EXISTS eventloom_capture ON %s', "table");
+    EXECUTE format('DROP TRIGGER IF EXISTS eventloom_capture_truncate ON %s', "table");
+    PERFORM eventloom._record_capture("table");
+END
+$$;
+COMMENT ON FUNCTION eventloom.uncapture_table IS 'Undoes capture_table. The events stay.';

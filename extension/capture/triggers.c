@@ -1,0 +1,58 @@
+/*
+ * triggers.c
+ *		SQL: the triggers that capture_table creates.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+#include "commands/trigger.h"
+#include "utils/fmgroids.h"
+#include "utils/rel.h"
+
+#include "base/call.h"
+#include "capture/capture.h"
+#include "tenancy/scope.h"
+
+PG_FUNCTION_INFO_V1(eventloom_capture);
+PG_FUNCTION_INFO_V1(eventloom_capture_truncate);
+PG_FUNCTION_INFO_V1(eventloom_pin_scope);
+
+Datum
+eventloom_capture(PG_FUNCTION_ARGS)
+{
+	const TriggerData *trigger = call_trigger(fcinfo);
+	char **arguments = trigger->tg_trigger->tgargs;
+	Capture capture;
+
+	if (!TRIGGER_FIRED_AFTER(trigger->tg_event) || !TRIGGER_FIRED_FOR_ROW(trigger->tg_event) ||
+		trigger->tg_trigger->tgnargs != 4)
+		ereport(ERROR, (errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+						errmsg("this trigger was not made by eventloom.capture_table()")));
+	capture = (Capture){trigger->tg_relation, arguments[0], arguments[1],
+						OidInputFunctionCall(F_ARRAY_IN, arguments[2], TEXTOID, -1),
+						OidInputFunctionCall(F_ARRAY_IN, arguments[3], TEXTOID, -1)};
+
+	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
+		capture_change(&capture, NULL, trigger->tg_trigtuple);
+	else
+		capture_change(&capture, trigger->tg_trigtuple,
+					   TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ? trigger->tg_newtuple : NULL);
+	PG_RETURN_POINTER(NULL);
+}
+
+Datum
+eventloom_capture_truncate(PG_FUNCTION_ARGS)
+{
+	const char *table = RelationGetRelationName(call_trigger(fcinfo)->tg_relation);
+
+	ereport(WARNING, (errmsg("TRUNCATE of the captured table \"%s\" makes no events", table),
+					  errhint("Use DELETE, or append an event of your own.")));
+	PG_RETURN_POINTER(NULL);
+}
+
+Datum
+eventloom_pin_scope(PG_FUNCTION_ARGS)
+{
+	scope_pin();
+	PG_RETURN_BOOL(true);
+}

@@ -1,0 +1,38 @@
+-- Every privilege that the extension gives. A name stands for all its overloads.
+
+SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
+    -- Policies, defaults, casts and triggers run as the querying role, whichever that is.
+    'public', '{
+        eventloom, current_tenant, set_tenant, _current_tenant_uuid, _as_uuid, _durable, _writable, _pin_scope,
+        _expected_from, _expected_in, _expected_out, _expected_recv, _expected_send
+    }'::name[],
+
+    'eventloom_reader', '{
+        read_stream, read_log, read_query, stream_version, head_offset, list_streams, imported_offset, load_stream,
+        checkpoint, save_checkpoint, claim_tenant, release_claim, wait_for_events, wait_for_projection,
+        projection_status, _projection_status
+    }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('events', 'scoped')),
+
+    'eventloom_writer', '{append, append_many, append_if, close_stream, save_snapshot}'::name[],
+
+    'pg_monitor', '{metrics, _metrics}'::name[],
+
+    'eventloom_admin', '{
+        enable_multi_tenancy, create_tenant, grant_tenant, revoke_tenant, activate_tenant, suspend_tenant,
+        decide_retention, delete_tenant,
+        protect_table, unprotect_table, declare_global_key, undeclare_global_key, validate_tenancy,
+        erase_stream, import_events, export_tenant, import_tenant,
+        create_projection, drop_projection, run_projections, resume_projection, skip_event, replay_projection,
+        capture_table, uncapture_table,
+        metrics, tenant_stats, blockers, projection_status, shard_readiness
+    }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('administrative', 'shared'))
+    -- What their views, and their routines that are not SECURITY DEFINER, use in turn.
+    || '{
+        _check_name, _check_given,
+        _manifest, _check_own_table, _check_root_table, _table_tree, _tenant_column, _record_protection,
+        _capture, _capture_truncate, _record_capture,
+        _begin_deletion, _delete_batch,
+        _begin_import, _verify_export, _record_kinds, _digest, _refuse_export, _store_records, _end_import,
+        _metrics, _tenant_size, _blockers, _projection_status
+    }'
+));

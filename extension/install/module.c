@@ -1,0 +1,46 @@
+/*
+ * module.c
+ *		Loading of the library: settings and callbacks.
+ *
+ * The library loads at first use. Preloading adds only the background workers.
+ */
+#include "postgres.h"
+
+#include "fmgr.h"
+#include "utils/guc.h"
+
+#include "commit/group_commit.h"
+#include "commit/wakeup.h"
+#include "log/append.h"
+#include "projections/batch.h"
+#include "projections/inline.h"
+#include "projections/launcher.h"
+#include "projections/projections.h"
+#include "store/catalog.h"
+#include "tenancy/scope.h"
+
+PG_MODULE_MAGIC;
+
+PGDLLEXPORT void _PG_init(void);
+
+static bool
+has_async_projections(void)
+{
+	return projections_exist(PROJECTION_ASYNC);
+}
+
+void
+_PG_init(void)
+{
+	/* These let earlier folders reach the projections without including them. */
+	append_hook = inline_project;
+	wakeup_needs_runners_hook = has_async_projections;
+
+	catalog_init();
+	scope_init();
+	group_commit_init();
+	wakeup_init();
+	batch_init();
+	launcher_init();
+	MarkGUCPrefixReserved("eventloom");
+}

@@ -1,0 +1,30 @@
+-- What 0.1.0 had and nothing uses any more. A user's views and grants, and so a dump, may name any
+-- function or view of a release, internal ones too. Hence none is ever dropped.
+
+CREATE OR REPLACE FUNCTION eventloom._revoke_all(schema text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    grantee text;
+BEGIN
+    FOR grantee IN
+        SELECT 'PUBLIC'
+        UNION
+        SELECT a.grantee::regrole::text
+        FROM pg_default_acl d, aclexplode(d.defaclacl) a
+        WHERE a.grantee NOT IN (0, d.defaclrole) AND a.grantee <> to_regrole(quote_ident(current_user))
+        UNION
+        SELECT a.grantee::regrole::text
+        FROM pg_namespace n, aclexplode(n.nspacl) a
+        WHERE n.nspname = schema AND a.grantee NOT IN (0, n.nspowner)
+          AND a.grantee <> to_regrole(quote_ident(current_user))
+    LOOP
+        EXECUTE format('REVOKE ALL ON SCHEMA %I FROM %s', schema, grantee);
+        EXECUTE format('REVOKE ALL ON ALL TABLES IN SCHEMA %I FROM %s', schema, grantee);
+        EXECUTE format('REVOKE ALL ON ALL SEQUENCES IN SCHEMA %I FROM %s', schema, grantee);
+        EXECUTE format('REVOKE ALL ON ALL ROUTINES IN SCHEMA %I FROM %s', schema, grantee);
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE VIEW eventloom._checkpoint_records WITH (security_invoker) AS
+SELECT c.tenant, to_jsonb(c) - 'tenant' || '{"kind": "checkpoint"}' AS record FROM eventloom.checkpoints c;

@@ -1,0 +1,197 @@
+/*
+ * append.c
+ *		The one way in which events enter a tenant's log.
+ *
+ * The tenant's row lock is held from here to the end of the transaction. Under
+ * it nothing else can add to the log, so the last offset plus one is the next,
+ * and a rollback leaves no gap. Reads under the lock use SnapshotSelf: they see
+ * the latest commit and this transaction's own appends at any isolation level.
+ *
+ * Whatever can be done before the lock is: the time under it is what limits
+ * one tenant's rate.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "base/name.h"
+#include "base/sqlstate.h"
+#include "commit/counters.h"
+#include "commit/group_commit.h"
+#include "commit/wakeup.h"
+#include "log/append.h"
+#include "log/event_id.h"
+#include "log/retry.h"
+#include "tenancy/scope.h"
+
+AppendHook append_hook;
+
+TenantState
+append_lock_tenant(const text *tenant)
+{
+	TimestampTz start = GetCurrentTimestamp();
+	TimestampTz end;
+	TenantState state;
+
+	PreventCommandIfReadOnly("an append");
+	PreventCommandIfParallelMode("an append");
+	group_commit_join();
+
+	state = tenants_lock(tenant);
+	if (state == TENANT_UNKNOWN && !scope_is_multi_tenant() && name_is(tenant, DEFAULT_TENANT))
+	{
+		tenants_create_if_absent(tenant);
+		state = tenants_lock(tenant);
+	}
+	end = GetCurrentTimestamp();
+	counters_add(COUNTER_LOCK_WAIT_MICROSECONDS, Max(end - start, 0));
+	return state;
+}
+
+int64
+append_head_offset(EventReader *reader, int events_to_come)
+{
+	const Event *head = event_reader_head(reader);
+	int64 offset = head != NULL ? head->tenant_offset : 0;
+
+	/* A version never exceeds the offset, so this covers both. */
+	if (offset >= PG_INT64_MAX - events_to_come)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("the tenant has used up its offsets")));
+	return offset;
+}
+
+static void
+check_condition(EventReader *reader, const AppendCondition *condition)
+{
+	const Event *match = query_scan_next(
+		query_scan_begin(reader, &condition->query, condition->after, PG_INT64_MAX));
+
+	if (match == NULL)
+		return;
+	counters_add(COUNTER_CONFLICTS, 1);
+	ereport(ERROR, (errcode(ERRCODE_APPEND_CONDITION_FAILED),
+					errmsg("append condition failed: a later event matches its query"),
+					errdetail("after=" INT64_FORMAT " found=" INT64_FORMAT, condition->after,
+							  match->tenant_offset),
+					errhint("Read the query again and decide anew.")));
+}
+
+/* Checks the entry's expectation and returns the stream's version before it. */
+static int64
+check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
+{
+	const Event *last = event_reader_last_of_stream(reader, entry->stream);
+	int64 version = last != NULL ? last->stream_version : 0;
+
+	if (last != NULL && event_ends_stream(last) && entry->event_count > 0 && !erasing)
+		ereport(ERROR, (errcode(ERRCODE_STREAM_CLOSED),
+						errmsg("stream \"%.*s\" is closed", NAME_FORMAT(entry->stream)),
+						errdetail("It ends with a %.*s event.", NAME_FORMAT(last->type))));
+	if (entry->previous != NULL)
+		version = entry->previous->version_after;
+	if (expected_matches(entry->expected, version))
+		return version;
+
+	counters_add(COUNTER_CONFLICTS, 1);
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_WRONG_EXPECTED_VERSION),
+		 errmsg("wrong expected version for stream \"%.*s\"", NAME_FORMAT(entry->stream)),
+		 errdetail("expected=%s actual=" INT64_FORMAT, expected_format(entry->expected), version),
+		 errhint("Read the stream again and decide anew.")));
+	pg_unreachable();
+}
+
+/* Checks each stream and completes its events into envelopes. */
+static void
+number_events(EventReader *reader, AppendCommand *command)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	int64 head = append_head_offset(reader, command->event_count);
+	int32 done = 0;
+
+	for (int e = 0; e < command->entry_count; e++)
+	{
+		AppendEntry *entry = &command->entries[e];
+
+		entry->version_after = check_entry(reader, entry, command->erasing);
+		for (int i = 0; i < entry->event_count; i++)
+		{
+			Event *event = &command->events[done++];
+
+			event->tenant = command->tenant;
+			event->stream = entry->stream;
+			event->stream_version = ++entry->version_after;
+			event->tenant_offset = head + done;
+			event->append_id = command->append_id;
+			event->append_position = done;
+			event->recorded_at = now;
+			event_id_generate(&event->event_id, now);
+		}
+	}
+}
+
+typedef struct Batch
+{
+	EventWriter *writer;
+	Event *events;
+	int count;
+} Batch;
+
+static void
+write_batch(void *state)
+{
+	Batch *batch = state;
+	bool runs_user_code = event_writer_has_triggers(batch->writer);
+
+	if (!runs_user_code)
+		group_commit_begin_own_writes();
+	event_writer_store(batch->writer, batch->events, batch->count);
+	if (!runs_user_code)
+		group_commit_end_own_writes();
+}
+
+void
+append_store(EventWriter *writer, Event *events, int count)
+{
+	append_hook(events->tenant, events->tenant_offset - 1, write_batch,
+				&(Batch){writer, events, count});
+	counters_add(COUNTER_EVENTS, count);
+	wakeup_at_commit(WAKEUP_EVENTS, events->tenant);
+	wakeup_runners_at_commit(events->tenant);
+}
+
+bool
+append_execute(AppendCommand *command)
+{
+	EventWriter *writer;
+	EventReader *reader;
+	TenantState state;
+	bool retry;
+
+	/* A standby would refuse the writer's table lock, with a less helpful error. */
+	PreventCommandIfReadOnly("an append");
+	writer = event_writer_open();
+	reader = event_reader_open(command->tenant, SnapshotSelf);
+
+	state = append_lock_tenant(command->tenant);
+	states_require(command->tenant, state, command->erasing ? ACTION_ERASE : ACTION_APPEND);
+
+	retry = command->append_id != NULL && retry_find(reader, command);
+	if (!retry)
+	{
+		if (command->condition != NULL)
+			check_condition(reader, command->condition);
+		number_events(reader, command);
+	}
+	event_reader_close(reader);
+
+	if (!retry && command->event_count > 0)
+		append_store(writer, command->events, command->event_count);
+	event_writer_close(writer);
+	counters_add(retry ? COUNTER_RETRIES : COUNTER_APPENDS, 1);
+	return retry;
+}

@@ -1,0 +1,31 @@
+/*
+ * append.h
+ *		The one way in which events enter a tenant's log.
+ */
+#ifndef EVENTLOOM_APPEND_H
+#define EVENTLOOM_APPEND_H
+
+#include "log/command.h"
+#include "store/event_writer.h"
+#include "tenancy/tenants.h"
+
+/*
+ * Stores the command and completes its events into envelopes. Returns true if
+ * it was a retry, and the events are the original ones. The caller has checked
+ * the role and the scope, and provides a memory context that it will reset.
+ */
+extern bool append_execute(AppendCommand *command);
+
+/*
+ * Encloses the storing of each batch, which `store` does, under the tenant's
+ * lock. `head` is the offset before the batch. Inline projections run here.
+ */
+typedef void (*AppendHook)(const text *tenant, int64 head, void (*store)(void *batch), void *batch);
+extern AppendHook append_hook;
+
+/* The steps of append_execute, for an import, which numbers events itself. */
+extern TenantState append_lock_tenant(const text *tenant);
+extern int64 append_head_offset(EventReader *reader, int events_to_come);
+extern void append_store(EventWriter *writer, Event *events, int count);
+
+#endif

@@ -1,0 +1,148 @@
+/*
+ * append_functions.c
+ *		SQL: append, append_many, append_if, close_stream, and the mark of an erasure.
+ */
+#include "postgres.h"
+
+#include "utils/builtins.h"
+
+#include "base/call.h"
+#include "base/name.h"
+#include "log/append.h"
+#include "store/envelope.h"
+#include "tenancy/caller.h"
+
+PG_FUNCTION_INFO_V1(eventloom_append);
+PG_FUNCTION_INFO_V1(eventloom_append_in_scope);
+PG_FUNCTION_INFO_V1(eventloom_append_many);
+PG_FUNCTION_INFO_V1(eventloom_append_if);
+PG_FUNCTION_INFO_V1(eventloom_close_stream);
+PG_FUNCTION_INFO_V1(eventloom_append_erased);
+
+static ExpectedVersion
+expected_argument(FunctionCallInfo fcinfo, int position)
+{
+	if (PG_ARGISNULL(position))
+		ereport(ERROR, (errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+						errmsg("argument \"expected\" must not be NULL"),
+						errhint("To append whatever the stream's version is, pass 'any'.")));
+	return PG_GETARG_INT64(position);
+}
+
+static Datum
+execute(Rows *rows, AppendCommand *command)
+{
+	bool retry = append_execute(command);
+	Datum values[RESULT_COLUMNS];
+	bool nulls[RESULT_COLUMNS];
+
+	for (int i = 0; i < command->event_count; i++)
+	{
+		envelope_values(&command->events[i], values, nulls);
+		values[RESULT_WAS_RETRY] = BoolGetDatum(retry);
+		nulls[RESULT_WAS_RETRY] = false;
+		call_add_row(rows, values, nulls);
+	}
+	return call_end_rows(rows);
+}
+
+/* `first` is the position of the stream. */
+static Datum
+append_to_stream(FunctionCallInfo fcinfo, int tenant_position, int first)
+{
+	AppendCommand command = {0};
+	ExpectedVersion expected;
+	text *stream;
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = caller_tenant(fcinfo, tenant_position, ACCESS_WRITE);
+	stream = call_name(fcinfo, first, "stream", MAX_STREAM_BYTES);
+	expected = expected_argument(fcinfo, first + 1);
+	command.append_id = call_append_id(fcinfo, first + 2);
+	command_parse_events(&command, stream, expected, call_document(fcinfo, first + 3, "events"),
+						 ARGUMENT_PLACE("events"));
+	return execute(&rows, &command);
+}
+
+/* append(stream, expected, append_id, events) */
+Datum
+eventloom_append_in_scope(PG_FUNCTION_ARGS)
+{
+	return append_to_stream(fcinfo, NO_TENANT_ARGUMENT, 0);
+}
+
+/* append(tenant, stream, expected, append_id, events) */
+Datum
+eventloom_append(PG_FUNCTION_ARGS)
+{
+	/* The schema of 0.1.0 binds both forms to this entry point. */
+	if (PG_NARGS() == 4)
+		return eventloom_append_in_scope(fcinfo);
+	return append_to_stream(fcinfo, 0, 1);
+}
+
+/* append_many(append_id, appends, tenant) */
+Datum
+eventloom_append_many(PG_FUNCTION_ARGS)
+{
+	AppendCommand command = {0};
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = caller_tenant(fcinfo, 2, ACCESS_WRITE);
+	command.append_id = call_append_id(fcinfo, 0);
+	command_parse_appends(&command, call_document(fcinfo, 1, "appends"), ARGUMENT_PLACE("appends"));
+	return execute(&rows, &command);
+}
+
+/* append_if(stream, condition, append_id, events, tenant) */
+Datum
+eventloom_append_if(PG_FUNCTION_ARGS)
+{
+	AppendCondition condition;
+	AppendCommand command = {.condition = &condition};
+	text *stream;
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = caller_tenant(fcinfo, 4, ACCESS_WRITE);
+	stream = call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES);
+	query_parse_condition(&condition, call_document(fcinfo, 1, "condition"),
+						  ARGUMENT_PLACE("condition"));
+	command.append_id = call_append_id(fcinfo, 2);
+	command_parse_events(&command, stream, EXPECT_ANY, call_document(fcinfo, 3, "events"),
+						 ARGUMENT_PLACE("events"));
+	return execute(&rows, &command);
+}
+
+/* close_stream(stream, expected, tenant) */
+Datum
+eventloom_close_stream(PG_FUNCTION_ARGS)
+{
+	AppendCommand command = {0};
+	text *stream;
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	command.tenant = caller_tenant(fcinfo, 2, ACCESS_WRITE);
+	stream = call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES);
+	command_single_event(&command, stream, expected_argument(fcinfo, 1),
+						 cstring_to_text(EVENT_TYPE_CLOSED), NULL);
+	return execute(&rows, &command);
+}
+
+/* _append_erased(tenant, stream), the last step of erase_stream */
+Datum
+eventloom_append_erased(PG_FUNCTION_ARGS)
+{
+	AppendCommand command = {.erasing = true};
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
+	scope_require_access(ACCESS_ADMINISTER);
+	command.tenant = call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES);
+	command_single_event(&command, call_name(fcinfo, 1, "stream", MAX_STREAM_BYTES),
+						 EXPECT_STREAM_EXISTS, cstring_to_text(EVENT_TYPE_ERASED), NULL);
+	return execute(&rows, &command);
+}

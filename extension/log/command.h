@@ -1,0 +1,51 @@
+/*
+ * command.h
+ *		A command to append, and how it is built from a caller's JSON.
+ *
+ * Everything is parsed and validated here, before any lock is taken.
+ */
+#ifndef EVENTLOOM_COMMAND_H
+#define EVENTLOOM_COMMAND_H
+
+#include "log/expected.h"
+#include "log/query.h"
+
+#define MAX_APPEND_EVENTS 100000
+
+/* A stream's share of a command: the next `event_count` of its events, possibly none. */
+typedef struct AppendEntry
+{
+	text *stream;
+	ExpectedVersion expected;
+	int event_count;
+	struct AppendEntry *previous; /* an earlier entry for the same stream */
+	int64 version_after;		  /* set by the append */
+} AppendEntry;
+
+typedef struct AppendCommand
+{
+	text *tenant;
+	text *append_id;			/* or NULL */
+	AppendCondition *condition; /* or NULL */
+	AppendEntry *entries;
+	int entry_count;
+	Event *events; /* the caller's part: type, data, metadata, tags */
+	int event_count;
+	bool erasing; /* may append to a closed stream, and to a suspended tenant */
+} AppendCommand;
+
+/* Each of these fills in entries and events of a zeroed command. */
+extern void command_parse_events(AppendCommand *command, text *stream, ExpectedVersion expected,
+								 Jsonb *events, const Place *place);
+extern void command_parse_appends(AppendCommand *command, Jsonb *appends, const Place *place);
+
+/* One event with empty metadata and tags, and data too if NULL. Its type is not checked. */
+extern void command_single_event(AppendCommand *command, text *stream, ExpectedVersion expected,
+								 text *type, Jsonb *data);
+
+/* The rules for an event's parts, which hold for imported events too. */
+extern void command_check_type(const text *type, const Place *place);
+extern bool command_has_metadata(const JsonbValue *metadata, const Place *event);
+extern Datum command_tag_array(text **tags, int count);
+
+#endif

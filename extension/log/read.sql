@@ -1,0 +1,40 @@
+-- The functions that read.
+
+CREATE OR REPLACE FUNCTION eventloom.read_stream(
+    stream text, from_version bigint DEFAULT NULL, to_version bigint DEFAULT NULL,
+    max_count bigint DEFAULT NULL, backward boolean DEFAULT false, tenant text DEFAULT NULL
+) RETURNS SETOF eventloom.envelope
+    LANGUAGE c STABLE PARALLEL SAFE ROWS 20 AS 'MODULE_PATHNAME', 'eventloom_read_stream';
+COMMENT ON FUNCTION eventloom.read_stream IS
+    'A stream''s events by version, bounds inclusive; all of them by default.';
+
+CREATE OR REPLACE FUNCTION eventloom.read_log(
+    after_offset bigint DEFAULT 0, max_count bigint DEFAULT 1000, up_to bigint DEFAULT NULL,
+    types text[] DEFAULT NULL, tags text[] DEFAULT NULL, stream_prefix text DEFAULT NULL,
+    tenant text DEFAULT NULL
+) RETURNS SETOF eventloom.envelope
+    LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_read_log';
+COMMENT ON FUNCTION eventloom.read_log IS
+    'A page of the tenant''s events by offset: any of the types, all of the tags.';
+
+CREATE OR REPLACE FUNCTION eventloom.read_query(
+    query jsonb, after_offset bigint DEFAULT 0, max_count bigint DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS SETOF eventloom.envelope
+    LANGUAGE c STABLE PARALLEL SAFE ROWS 20 AS 'MODULE_PATHNAME', 'eventloom_read_query';
+COMMENT ON FUNCTION eventloom.read_query IS
+    'The events that match a query of types and tags, by offset; all of them by default.';
+
+CREATE OR REPLACE FUNCTION eventloom.stream_version(stream text, tenant text DEFAULT NULL) RETURNS bigint
+    LANGUAGE c STABLE PARALLEL SAFE COST 50 AS 'MODULE_PATHNAME', 'eventloom_stream_version';
+COMMENT ON FUNCTION eventloom.stream_version IS 'The version of a stream''s last event, or 0.';
+
+CREATE OR REPLACE FUNCTION eventloom.head_offset(tenant text DEFAULT NULL) RETURNS bigint
+    LANGUAGE c STABLE PARALLEL SAFE COST 50 AS 'MODULE_PATHNAME', 'eventloom_head_offset';
+COMMENT ON FUNCTION eventloom.head_offset IS 'The offset of the tenant''s last event, or 0.';
+
+CREATE OR REPLACE FUNCTION eventloom.list_streams(
+    prefix text DEFAULT NULL, after text DEFAULT NULL, max_count bigint DEFAULT NULL,
+    tenant text DEFAULT NULL
+) RETURNS TABLE (stream text, stream_version bigint)
+    LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_list_streams';
+COMMENT ON FUNCTION eventloom.list_streams IS 'The tenant''s streams and their versions, in byte order.';

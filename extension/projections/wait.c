@@ -1,0 +1,128 @@
+/*
+ * wait.c
+ *		Waits for a tenant's events, or for a projection to handle them.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "commit/barrier.h"
+#include "commit/wakeup.h"
+#include "projections/wait.h"
+#include "store/event_reader.h"
+#include "store/privileged.h"
+#include "tenancy/scope.h"
+
+/* On a standby no commit wakes a waiter, so it looks more often. */
+#define STANDBY_RECHECK_MILLISECONDS 20
+
+typedef struct Wait
+{
+	const text *tenant;
+	int64 offset;
+	const text *name; /* of a projection */
+	int32 version;
+	int64 reached;
+} Wait;
+
+static void
+refuse_pointless(const char *reason, const char *remedy)
+{
+	ereport(ERROR, (errcode(ERRCODE_INVALID_TRANSACTION_STATE),
+					errmsg("waiting is pointless: %s", reason), errhint("%s", remedy)));
+}
+
+static void
+wait_until(bool (*is_over)(Wait *wait), Wait *wait, WakeupTopic topic, long milliseconds)
+{
+	TimestampTz deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), milliseconds);
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "eventloom wait", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(work);
+
+	for (;;)
+	{
+		WakeupTicket ticket = wakeup_ticket(topic, wait->tenant);
+		long left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
+
+		scope_require_readable(wait->tenant);
+		if (is_over(wait) || left == 0)
+			break;
+		if (IsolationUsesXactSnapshot())
+			refuse_pointless("at this isolation level the transaction cannot see later commits",
+							 "Wait at READ COMMITTED, or before the transaction begins.");
+		if (TransactionIdIsValid(GetTopTransactionIdIfAny()) &&
+			tenants_lock_holder(wait->tenant) == GetTopTransactionIdIfAny())
+			refuse_pointless("this transaction has appended, and holds the tenant's lock",
+							 "Commit first.");
+		MemoryContextReset(work);
+		if (RecoveryInProgress())
+			left = Min(left, STANDBY_RECHECK_MILLISECONDS);
+		wakeup_sleep(ticket, Min(left, wakeup_recheck_interval));
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+}
+
+static bool
+has_events(Wait *wait)
+{
+	Snapshot snapshot = RegisterSnapshot(GetTransactionSnapshot());
+	TransactionId writer;
+
+	wait->reached = event_reader_head_offset(wait->tenant, snapshot, &writer);
+	UnregisterSnapshot(snapshot);
+	barrier_wait(writer);
+	return wait->reached > wait->offset;
+}
+
+int64
+wait_for_events(const text *tenant, int64 after_offset, long milliseconds)
+{
+	Wait wait = {tenant, after_offset};
+
+	wait_until(has_events, &wait, WAKEUP_EVENTS, milliseconds);
+	return wait.reached;
+}
+
+static void
+keep_progress(void *progress, Datum *values, bool *nulls)
+{
+	*(Progress *) progress = (Progress){DatumGetInt64(values[0]), DatumGetBool(values[1])};
+}
+
+Progress
+wait_current_progress(const text *tenant, const text *name, int32 version)
+{
+	static Statement query = {"SELECT * FROM eventloom._progress_in($1, $2, $3)"};
+	Progress progress = {0};
+
+	privileged_rows(&query,
+					ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(name), INT4_ARGUMENT(version)),
+					keep_progress, &progress);
+	return progress;
+}
+
+static bool
+has_handled(Wait *wait)
+{
+	Progress progress = wait_current_progress(wait->tenant, wait->name, wait->version);
+
+	wait->reached = progress.checkpoint;
+	return progress.checkpoint >= wait->offset || progress.paused;
+}
+
+bool
+wait_for_projection(const text *tenant, const text *name, int32 version, int64 offset,
+					long milliseconds)
+{
+	Wait wait = {tenant, offset, name, version};
+
+	wait_until(has_handled, &wait, WAKEUP_CHECKPOINTS, milliseconds);
+	return wait.reached >= offset;
+}

@@ -1,0 +1,159 @@
+/*
+ * worker.c
+ *		A background worker that runs one database's async projections.
+ *
+ * It leaves when the database has none, when the launcher needs its slot, and
+ * when someone wants to drop, rename or copy the database. If it leaves work
+ * behind, through an error too, it asks for a successor.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_database.h"
+#include "miscadmin.h"
+#include "pgstat.h"
+#include "postmaster/interrupt.h"
+#include "storage/ipc.h"
+#include "storage/latch.h"
+#include "storage/lock.h"
+#include "tcop/tcopprot.h"
+#include "utils/guc.h"
+#include "utils/memutils.h"
+
+#include "commit/counters.h"
+#include "commit/wakeup.h"
+#include "projections/runner.h"
+#include "projections/worker.h"
+#include "store/privileged.h"
+
+#define CHECK_MILLISECONDS 1000
+
+/* Between rounds, so that a steady trickle of appends is handled in batches. */
+#define REST_MILLISECONDS 5
+
+PGDLLEXPORT void eventloom_worker_main(Datum database);
+
+static volatile sig_atomic_t asked_to_leave;
+static bool needs_successor;
+
+BackgroundWorkerHandle *
+worker_start(Oid database, bool woken)
+{
+	BackgroundWorkerHandle *handle;
+	BackgroundWorker worker = {
+		.bgw_name = "eventloom worker",
+		.bgw_type = "eventloom worker",
+		.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION,
+		.bgw_start_time = BgWorkerStart_RecoveryFinished,
+		.bgw_restart_time = BGW_NEVER_RESTART,
+		.bgw_library_name = "eventloom",
+		.bgw_function_name = "eventloom_worker_main",
+		.bgw_main_arg = ObjectIdGetDatum(database),
+		.bgw_extra = {(char) woken},
+		.bgw_notify_pid = MyProcPid,
+	};
+
+	return RegisterDynamicBackgroundWorker(&worker, &handle) ? handle : NULL;
+}
+
+static void
+on_leave_signal(SIGNAL_ARGS)
+{
+	int saved_errno = errno;
+
+	asked_to_leave = true;
+	SetLatch(MyLatch);
+	errno = saved_errno;
+}
+
+static void
+before_exit(int code, Datum arg)
+{
+	if (needs_successor)
+		counters_add(COUNTER_PROJECTION_WAKEUPS, 1);
+}
+
+/* DROP DATABASE and its kin take this lock, then give other sessions 5 s to go. */
+static bool
+database_is_wanted(void)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_OBJECT(tag, InvalidOid, DatabaseRelationId, MyDatabaseId, 0);
+	return LockAcquire(&tag, RowExclusiveLock, false, true) == LOCKACQUIRE_NOT_AVAIL;
+}
+
+static bool
+should_stay(bool woken)
+{
+	static Statement needed = {"SELECT eventloom._needs_worker($1)"};
+	bool stay;
+
+	runner_begin_transaction();
+	stay =
+		runner_lock_extension() &&
+		DatumGetBool(privileged_value(&needed, ARGUMENTS({BOOLOID, BoolGetDatum(woken)})).value) &&
+		!database_is_wanted();
+	if (stay)
+		counters_attach();
+	runner_commit();
+	return stay;
+}
+
+static void
+serve(Runner *runner)
+{
+	TimestampTz checked = GetCurrentTimestamp();
+
+	for (;;)
+	{
+		WakeupTicket ticket = wakeup_ticket(WAKEUP_RUNNERS, NULL);
+
+		if (ConfigReloadPending)
+		{
+			ConfigReloadPending = false;
+			ProcessConfigFile(PGC_SIGHUP);
+		}
+		pgstat_report_activity(STATE_RUNNING, "running projections");
+		runner_round(runner);
+		pgstat_report_stat(false);
+		pgstat_report_activity(STATE_IDLE, NULL);
+		if (asked_to_leave)
+			return;
+
+		if (runner_is_idle(runner))
+		{
+			wakeup_nap(REST_MILLISECONDS);
+			wakeup_sleep(ticket, CHECK_MILLISECONDS);
+		}
+		if (TimestampDifferenceExceeds(checked, GetCurrentTimestamp(), CHECK_MILLISECONDS))
+		{
+			if (!should_stay(false))
+				return;
+			checked = GetCurrentTimestamp();
+		}
+	}
+}
+
+void
+eventloom_worker_main(Datum database)
+{
+	Runner *runner;
+
+	pqsignal(SIGHUP, SignalHandlerForConfigReload);
+	pqsignal(SIGTERM, die);
+	pqsignal(WORKER_LEAVE_SIGNAL, on_leave_signal);
+	BackgroundWorkerUnblockSignals();
+	BackgroundWorkerInitializeConnectionByOid(DatumGetObjectId(database), InvalidOid, 0);
+
+	/* That default is for clients, which can override it and append. */
+	SetConfigOption("default_transaction_read_only", "off", PGC_USERSET, PGC_S_OVERRIDE);
+	if (!should_stay(MyBgworkerEntry->bgw_extra[0] != 0))
+		return;
+
+	needs_successor = true;
+	before_shmem_exit(before_exit, (Datum) 0);
+	MemoryContextSwitchTo(TopMemoryContext);
+	runner = runner_create();
+	serve(runner);
+	needs_successor = !runner_is_idle(runner);
+}

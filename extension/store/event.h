@@ -1,0 +1,57 @@
+/*
+ * event.h
+ *		One event in memory, and its form as a row.
+ */
+#ifndef EVENTLOOM_EVENT_H
+#define EVENTLOOM_EVENT_H
+
+#include "datatype/timestamp.h"
+#include "utils/uuid.h"
+
+#include "store/columns.h"
+
+/* Types that end a stream. */
+#define EVENT_TYPE_CLOSED "$closed"
+#define EVENT_TYPE_ERASED "$erased"
+
+/* Never stored: how load_stream returns a snapshot. */
+#define EVENT_TYPE_SNAPSHOT "$snapshot"
+
+typedef struct Event
+{
+	/* Names are detoasted; the three Datums may not be. */
+	text *tenant;
+	text *stream;
+	int64 stream_version;
+	int64 tenant_offset;
+	pg_uuid_t event_id;
+	text *type;
+	Datum data;		 /* jsonb, or 0 when erased */
+	Datum metadata;	 /* jsonb */
+	Datum tags;		 /* text[] */
+	text *append_id; /* or NULL */
+	TimestampTz recorded_at;
+	int32 append_position;
+
+	/* For an event that was read: the transaction that stored it. */
+	TransactionId writer;
+} Event;
+
+/* As a row of eventloom.events. What users get is in envelope.h. */
+extern void event_to_row(const Event *event, Datum *values, bool *nulls);
+
+/* The inverse. The event points into the values, or into detoasted copies of names. */
+extern void event_from_row(Event *event, const Datum *values, const bool *nulls);
+
+/* A copy that depends on neither the row nor its TOAST data. */
+extern void event_copy(Event *copy, const Event *event);
+
+/* Takes a stored text[] of tags or types apart. Returns how many and, if any, sets *labels. */
+extern int event_labels(Datum array, text ***labels);
+
+/* The empty jsonb object, which is the default of data and metadata. */
+extern Datum event_empty_object(void);
+
+extern bool event_ends_stream(const Event *event);
+
+#endif

@@ -1,0 +1,97 @@
+/*
+ * privileged.c
+ *		Calls the schema's internal SQL functions with the extension's rights.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_authid.h"
+#include "executor/spi.h"
+#include "miscadmin.h"
+
+#include "store/catalog.h"
+#include "store/privileged.h"
+
+typedef struct Receiver
+{
+	DestReceiver methods;
+	RowCallback callback;
+	void *state;
+	MemoryContext memory;
+} Receiver;
+
+static bool
+receive_row(TupleTableSlot *row, DestReceiver *self)
+{
+	Receiver *receiver = (Receiver *) self;
+	MemoryContext executor;
+
+	slot_getallattrs(row);
+	executor = MemoryContextSwitchTo(receiver->memory);
+	receiver->callback(receiver->state, row->tts_values, row->tts_isnull);
+	MemoryContextSwitchTo(executor);
+	return true;
+}
+
+static ParamListInfo
+bind_arguments(Statement *statement, const Argument *arguments)
+{
+	ParamListInfo parameters;
+	Oid types[FUNC_MAX_ARGS];
+	int count = 0;
+
+	while (arguments != NULL && OidIsValid(arguments[count].type))
+		count++;
+	parameters = makeParamList(count);
+	for (int i = 0; i < count; i++)
+	{
+		types[i] = arguments[i].type;
+		parameters->params[i] =
+			(ParamExternData){arguments[i].value, arguments[i].null, PARAM_FLAG_CONST, types[i]};
+	}
+	if (statement->plan == NULL)
+	{
+		SPIPlanPtr plan =
+			SPI_prepare_cursor(statement->query, count, types, CURSOR_OPT_GENERIC_PLAN);
+
+		SPI_keepplan(plan);
+		statement->plan = plan;
+	}
+	return parameters;
+}
+
+void
+privileged_rows(Statement *statement, const Argument *arguments, RowCallback callback, void *state)
+{
+	Receiver receiver = {*None_Receiver, callback, state, CurrentMemoryContext};
+	SPIExecuteOptions options = {.dest = &receiver.methods};
+	Oid caller;
+	int context;
+
+	/* Refuses a schema that this library does not know. */
+	(void) catalog_storage_format();
+	receiver.methods.receiveSlot = receive_row;
+
+	/* After an error, the abort of the transaction or subtransaction restores the caller. */
+	GetUserIdAndSecContext(&caller, &context);
+	SetUserIdAndSecContext(BOOTSTRAP_SUPERUSERID, context | SECURITY_LOCAL_USERID_CHANGE);
+	SPI_connect();
+	options.params = bind_arguments(statement, arguments);
+	SPI_execute_plan_extended(statement->plan, &options);
+	SPI_finish();
+	SetUserIdAndSecContext(caller, context);
+}
+
+void
+privileged_keep_value(void *result, Datum *values, bool *nulls)
+{
+	*(NullableDatum *) result = (NullableDatum){values[0], nulls[0]};
+}
+
+NullableDatum
+privileged_value(Statement *statement, const Argument *arguments)
+{
+	NullableDatum result = {.isnull = true};
+
+	privileged_rows(statement, arguments, privileged_keep_value, &result);
+	return result;
+}

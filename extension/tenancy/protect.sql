@@ -1,0 +1,192 @@
+-- Protected tables: the application's tables that are isolated as events are.
+
+-- NULL unless the name is a uuid as PostgreSQL prints it: two spellings would share their rows.
+CREATE OR REPLACE FUNCTION eventloom._as_uuid(tenant text) RETURNS uuid
+    LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_as_uuid';
+
+CREATE OR REPLACE FUNCTION eventloom._current_tenant_uuid() RETURNS uuid
+    LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_current_tenant_uuid';
+
+-- The table, and its partitions and children at every level.
+CREATE OR REPLACE FUNCTION eventloom._table_tree(root regclass) RETURNS SETOF regclass
+    LANGUAGE sql STABLE ROWS 3 SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE tree (relation) AS (
+        SELECT root::oid
+        UNION
+        SELECT i.inhrelid FROM pg_inherits i JOIN tree ON i.inhparent = tree.relation)
+    SELECT relation::regclass FROM tree
+$$;
+
+-- What a tenant column is compared with, and as which type. No row if it cannot hold a tenant.
+CREATE OR REPLACE FUNCTION eventloom._tenant_column(relation regclass, column_name name)
+    RETURNS TABLE (base_type regtype, scope text, comparison text)
+    LANGUAGE sql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+    SELECT k.base_type, k.scope,
+           format(CASE WHEN a.atttypid = k.base_type THEN '(%1$I = %3$s)' ELSE '((%I)::%s = %s)' END,
+                  a.attname, k.base_type, k.scope)
+    FROM pg_attribute a
+    JOIN pg_type t ON t.oid = a.atttypid
+    JOIN (VALUES ('text'::regtype, 'text'::regtype, 'eventloom.current_tenant()'),
+                 ('varchar', 'text', 'eventloom.current_tenant()'),
+                 ('uuid', 'uuid', 'eventloom._current_tenant_uuid()')) k (type, base_type, scope)
+      ON k.type IN (t.oid, t.typbasetype)
+    WHERE a.attrelid = relation AND a.attname = column_name
+      AND NOT EXISTS (SELECT FROM pg_collation c WHERE c.oid = a.attcollation AND NOT c.collisdeterministic)
+$$;
+
+-- The manifest's tables that still exist. A renamed column is found through the policy.
+CREATE OR REPLACE VIEW eventloom._manifest WITH (security_invoker) AS
+SELECT m.relation,
+       coalesce((SELECT a.attname FROM pg_attribute a WHERE a.attrelid = m.relation AND a.attname = m.tenant_column),
+                (SELECT min(a.attname::text)::name
+                 FROM pg_policy p
+                 JOIN pg_depend d ON d.classid = 'pg_policy'::regclass AND d.objid = p.oid
+                 JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
+                 WHERE p.polrelid = m.relation AND p.polname = 'eventloom_tenant'),
+                m.tenant_column) AS tenant_column
+FROM eventloom.protected_tables m
+JOIN pg_class c ON c.oid = m.relation;
+
+-- Makes the manifest follow the table's policy, which only the table's owner can have changed.
+CREATE OR REPLACE FUNCTION eventloom._record_protection(relation regclass, tenant_column name) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+BEGIN
+    DELETE FROM eventloom.protected_tables m
+    WHERE m.relation IN (SELECT eventloom._table_tree(_record_protection.relation))
+       OR NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = m.relation);
+    INSERT INTO eventloom.protected_tables
+    SELECT relation, tenant_column
+    FROM pg_policy p, eventloom._tenant_column(relation, tenant_column) c
+    WHERE p.polrelid = relation AND p.polname = 'eventloom_tenant' AND pg_get_expr(p.polqual, p.polrelid) = c.comparison;
+    PERFORM eventloom._audit(CASE WHEN FOUND THEN 'protect_table' ELSE 'unprotect_table' END, NULL,
+        jsonb_strip_nulls(jsonb_build_object('table', relation, 'tenant_column', tenant_column)));
+END
+$$;
+
+-- The argument "table" of a function that alters an application's table.
+CREATE OR REPLACE FUNCTION eventloom._check_own_table(relation regclass) RETURNS void
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    class pg_class;
+BEGIN
+    PERFORM eventloom._check_name(relation::text, 'table', 512);
+    SELECT * INTO class FROM pg_class c WHERE c.oid = relation;
+    IF NOT FOUND THEN
+        RAISE undefined_table USING MESSAGE = 'argument "table" names no table';
+    ELSIF class.relkind NOT IN ('r', 'p') OR class.relpersistence = 't'
+          OR class.relnamespace::regnamespace::text IN ('eventloom', 'pg_catalog', 'information_schema') THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s is not a permanent table of the application', relation);
+    ELSIF NOT pg_has_role(class.relowner, 'USAGE') THEN
+        RAISE insufficient_privilege USING MESSAGE = format('must be owner of table %s', relation);
+    END IF;
+END
+$$;
+
+-- A query on a parent ignores the policies of its partitions and children.
+CREATE OR REPLACE FUNCTION eventloom._check_root_table(relation regclass) RETURNS void
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    parent regclass := (SELECT min(i.inhparent) FROM pg_inherits i WHERE i.inhrelid = relation);
+BEGIN
+    PERFORM eventloom._check_own_table(relation);
+    IF parent IS NOT NULL THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s is part of %s', relation, parent),
+            HINT = 'Name the topmost table; its partitions are included.';
+    END IF;
+END
+$$;
+
+-- Not SECURITY DEFINER: an administrator may alter only the tables that it owns.
+CREATE OR REPLACE FUNCTION eventloom.protect_table("table" regclass, tenant_column name DEFAULT 'tenant') RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    member regclass;
+    tenant record;
+BEGIN
+    PERFORM eventloom._check_root_table("table"), eventloom._check_given(tenant_column, 'tenant_column');
+    SELECT * INTO tenant FROM eventloom._tenant_column("table", tenant_column);
+    IF NOT FOUND THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s has no column "%s" that can hold a tenant', "table", tenant_column),
+            HINT = 'Pass as tenant_column a uuid column, or a text column with a deterministic collation.';
+    END IF;
+
+    FOR member IN SELECT eventloom._table_tree("table") LOOP
+        -- Rows need one permissive policy. Beside the application's own, ours would widen them.
+        IF NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = member AND p.polpermissive) THEN
+            EXECUTE format('CREATE POLICY eventloom_rows ON %s USING (true) WITH CHECK (true)', member);
+        END IF;
+        EXECUTE format('DROP POLICY IF EXISTS eventloom_tenant ON %s', member);
+        EXECUTE format('CREATE POLICY eventloom_tenant ON %1$s AS RESTRICTIVE USING (%2$s)
+                        WITH CHECK (%2$s AND eventloom._writable(eventloom.current_tenant()))',
+                       member, tenant.comparison);
+        EXECUTE format('ALTER TABLE ONLY %s ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY,
+                        ALTER %I SET DEFAULT %s', member, tenant_column, tenant.scope);
+    END LOOP;
+    PERFORM eventloom._record_protection("table", tenant_column);
+END
+$$;
+COMMENT ON FUNCTION eventloom.protect_table IS
+    'Isolates a table and its partitions by tenant, as events are. Repeat it after adding a partition.';
+
+CREATE OR REPLACE FUNCTION eventloom.unprotect_table("table" regclass) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    member regclass;
+    tenant_column name := (SELECT m.tenant_column FROM eventloom._manifest m WHERE m.relation = "table");
+BEGIN
+    PERFORM eventloom._check_own_table("table");
+    IF tenant_column IS NULL THEN
+        RAISE WARNING '% is not in eventloom.protected_tables', "table";
+        RETURN;
+    END IF;
+
+    FOR member IN SELECT eventloom._table_tree("table") LOOP
+        EXECUTE format('DROP POLICY IF EXISTS eventloom_tenant ON %s', member);
+        IF NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = member AND p.polname <> 'eventloom_rows') THEN
+            EXECUTE format('DROP POLICY IF EXISTS eventloom_rows ON %s', member);
+            EXECUTE format('ALTER TABLE ONLY %s DISABLE ROW LEVEL SECURITY, NO FORCE ROW LEVEL SECURITY', member);
+        END IF;
+        IF EXISTS (SELECT FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
+                   WHERE d.adrelid = member AND a.attname = tenant_column
+                     AND pg_get_expr(d.adbin, d.adrelid) ~ 'current_tenant') THEN
+            EXECUTE format('ALTER TABLE ONLY %s ALTER %I DROP DEFAULT', member, tenant_column);
+        END IF;
+    END LOOP;
+    PERFORM eventloom._record_protection("table", NULL);
+END
+$$;
+COMMENT ON FUNCTION eventloom.unprotect_table IS 'Undoes protect_table. The table''s own policies stay in force.';
+
+CREATE OR REPLACE FUNCTION eventloom.declare_global_key("table" regclass, key name, reason text) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._check_given("table", 'table'), eventloom._check_given(key, 'key'),
+            eventloom._check_name(reason, 'reason', 4096);
+    IF NOT EXISTS (SELECT FROM pg_constraint c WHERE c.conrelid = "table" AND c.conname = key)
+       AND NOT EXISTS (SELECT FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid
+                       WHERE i.indrelid = "table" AND c.relname = key) THEN
+        RAISE undefined_object USING MESSAGE = format('%s has no index or constraint "%s"', "table", key);
+    END IF;
+    INSERT INTO eventloom.global_keys VALUES ("table", key, reason)
+    ON CONFLICT ON CONSTRAINT global_keys_pkey DO UPDATE SET reason = excluded.reason;
+    PERFORM eventloom._audit('declare_global_key', NULL,
+        jsonb_build_object('table', "table", 'key', key, 'reason', reason));
+END
+$$;
+COMMENT ON FUNCTION eventloom.declare_global_key IS
+    'Tells the validator that an index or constraint leaves out the tenant on purpose.';
+
+CREATE OR REPLACE FUNCTION eventloom.undeclare_global_key("table" regclass, key name) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._check_given("table", 'table'), eventloom._check_given(key, 'key');
+    DELETE FROM eventloom.global_keys g WHERE g.relation = "table" AND g.key = undeclare_global_key.key;
+    IF FOUND THEN
+        PERFORM eventloom._audit('undeclare_global_key', NULL, jsonb_build_object('table', "table", 'key', key));
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION eventloom.undeclare_global_key IS 'Undoes declare_global_key.';

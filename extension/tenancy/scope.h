@@ -1,0 +1,60 @@
+/*
+ * scope.h
+ *		Which tenant the current role is working in, and whether it may.
+ */
+#ifndef EVENTLOOM_SCOPE_H
+#define EVENTLOOM_SCOPE_H
+
+#include "tenancy/tenants.h"
+
+#define DEFAULT_TENANT "default"
+
+typedef enum Access
+{
+	ACCESS_READ,
+	ACCESS_WRITE,
+	ACCESS_ADMINISTER
+} Access;
+
+extern void scope_init(void);
+
+/* Whether the current role is a reader, writer or administrator; the second raises 42501. */
+extern bool scope_has_access(Access access);
+extern void scope_require_access(Access access);
+
+extern bool scope_is_multi_tenant(void);
+
+/*
+ * The tenant in scope, or LM003 or LM004. Policies and functions both come
+ * here. `requested` is a caller's tenant argument: NULL, or equal to the scope.
+ */
+extern text *scope_tenant(const text *requested);
+
+/* Raises LM004 unless the current role could scope to the tenant. */
+extern void scope_require_allowed(const text *tenant);
+
+/*
+ * The tenants that the current role could scope to: the one returned; else, if
+ * *grantee is valid, those granted to it; else all.
+ */
+extern text *scope_range(Oid *grantee);
+
+/* Raises LM004 if the scope differs from what it was at an earlier call in this transaction. */
+extern void scope_pin(void);
+
+/* Checks the tenant and scopes the rest of the transaction to it. */
+extern void scope_set(const text *tenant);
+
+/*
+ * Confines whatever role is current to the tenant, granted or not, until the
+ * caller leaves the GUC nesting level that it opened with NewGUCNestLevel().
+ */
+extern void scope_confine(const text *tenant);
+
+/* Raises LM005 unless the tenant's events may be read: active or suspended. */
+extern void scope_require_readable(const text *tenant);
+
+/* For a write without the tenant's lock: raises LM005 unless the tenant lives here. */
+extern void scope_require_writable(const text *tenant);
+
+#endif

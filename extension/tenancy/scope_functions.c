@@ -1,0 +1,84 @@
+/*
+ * scope_functions.c
+ *		SQL: set_tenant, current_tenant, and what the policies call.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/builtins.h"
+
+#include "base/call.h"
+#include "base/name.h"
+#include "tenancy/scope.h"
+
+PG_FUNCTION_INFO_V1(eventloom_set_tenant);
+PG_FUNCTION_INFO_V1(eventloom_current_tenant);
+PG_FUNCTION_INFO_V1(eventloom_as_uuid);
+PG_FUNCTION_INFO_V1(eventloom_current_tenant_uuid);
+PG_FUNCTION_INFO_V1(eventloom_writable);
+
+Datum
+eventloom_set_tenant(PG_FUNCTION_ARGS)
+{
+	text *tenant = call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES);
+
+	scope_set(tenant);
+	PG_RETURN_TEXT_P(tenant);
+}
+
+Datum
+eventloom_current_tenant(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_TEXT_P(scope_tenant(NULL));
+}
+
+/* 0 unless the name is a uuid exactly as uuid_out prints one. */
+static Datum
+canonical_uuid(const text *tenant)
+{
+	static const char pattern[] = "00000000-0000-0000-0000-000000000000";
+	char *name = text_to_cstring(tenant);
+
+	if (strlen(name) != strlen(pattern))
+		return (Datum) 0;
+	for (int i = 0; pattern[i] != '\0'; i++)
+		if (strchr(pattern[i] == '-' ? "-" : "0123456789abcdef", name[i]) == NULL)
+			return (Datum) 0;
+	return DirectFunctionCall1(uuid_in, CStringGetDatum(name));
+}
+
+Datum
+eventloom_as_uuid(PG_FUNCTION_ARGS)
+{
+	Datum uuid = canonical_uuid(PG_GETARG_TEXT_PP(0));
+
+	fcinfo->isnull = uuid == (Datum) 0;
+	return uuid;
+}
+
+Datum
+eventloom_current_tenant_uuid(PG_FUNCTION_ARGS)
+{
+	text *tenant = scope_tenant(NULL);
+	Datum uuid = canonical_uuid(tenant);
+
+	if (uuid == (Datum) 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
+				 errmsg("tenant \"%.*s\" cannot use a table whose tenant column is a uuid",
+						NAME_FORMAT(tenant)),
+				 errdetail("Its name must be a uuid in lower case, with the usual hyphens.")));
+	return uuid;
+}
+
+/* _writable(tenant): anyone may call it, so it answers only for their own tenants */
+Datum
+eventloom_writable(PG_FUNCTION_ARGS)
+{
+	text *tenant = PG_GETARG_TEXT_PP(0);
+
+	if (!superuser())
+		scope_require_allowed(tenant);
+	scope_require_writable(tenant);
+	PG_RETURN_BOOL(true);
+}

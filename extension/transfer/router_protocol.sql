@@ -1,0 +1,37 @@
+-- What eventloom_router asks of a database that holds tenants, apart from moves. It connects as a superuser.
+
+-- The internal functions that a router calls are its protocol. This is the range of protocols that are served here;
+-- 0.1.0 lacks the function and serves 1. Add a number when routers start to need something new.
+CREATE OR REPLACE FUNCTION eventloom._router_protocols() RETURNS int4range
+    LANGUAGE sql IMMUTABLE RETURN int4range(1, 1, '[]');
+
+-- Line endings and a closing semicolon do not make it another migration.
+CREATE OR REPLACE FUNCTION eventloom._migration_digest(statements text) RETURNS bytea
+    LANGUAGE sql STABLE STRICT
+    RETURN sha256(convert_to(btrim(replace(statements, E'\r', ''), E' \n\t;'), 'UTF8'));
+
+-- False if it had been applied. The migration runs with the database's own search_path.
+CREATE OR REPLACE FUNCTION eventloom._apply_migration(name text, statements text) RETURNS boolean
+    LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO eventloom.migrations VALUES (name, eventloom._migration_digest(statements)) ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        EXECUTE statements;
+        RETURN true;
+    ELSIF EXISTS (SELECT FROM eventloom.migrations m
+                  WHERE m.name = _apply_migration.name AND m.digest <> eventloom._migration_digest(statements)) THEN
+        RAISE duplicate_object USING MESSAGE = pg_catalog.format('migration "%s" has been applied with other statements', name);
+    END IF;
+    RETURN false;
+END
+$$;
+
+-- Gives the role that routed calls arrive as what they need: the router has checked its callers.
+CREATE OR REPLACE FUNCTION eventloom._enrol_router(role name) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+BEGIN
+    IF NOT (pg_has_role(role, 'eventloom_writer', 'USAGE') AND pg_has_role(role, 'eventloom_service', 'USAGE')) THEN
+        EXECUTE format('GRANT eventloom_writer, eventloom_service TO %I', role);
+    END IF;
+END
+$$;
