@@ -53,7 +53,7 @@ public final class Orders {
                     FROM eventloom.append(eventloom.set_tenant(?), ?, ?, ?,
                         ?::jsonb || jsonb_build_object('data', jsonb_build_object('sku', ?)))""",
                     tenant, order, version, commandId, event, sku).get(0);
-                System.out.println(((Boolean) result[1] ? "replayed " : "stored ") + result[0]);
+                System.out.println(((Boolean) result[1] ? "retried " : "stored ") + result[0]);
                 return;
             } catch (PSQLException error) {
                 String state = String.valueOf(error.getSQLState());

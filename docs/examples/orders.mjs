@@ -29,7 +29,7 @@ async function add(tenant, order, commandId, sku) {
       const [event] = await query(
         'SELECT * FROM eventloom.append(eventloom.set_tenant($1), $2, $3, $4, $5)',
         tenant, order, version, commandId, JSON.stringify(events));
-      console.log(event.was_idempotent_replay ? 'replayed' : 'stored', event.stream_version);
+      console.log(event.was_idempotent_replay ? 'retried' : 'stored', event.stream_version);
       return;
     } catch (error) {
       if (error.code === 'LM001') {

@@ -29,11 +29,11 @@ def add(tenant, order, command_id, sku):
                 "SELECT eventloom.stream_version(%s, tenant => eventloom.set_tenant(%s))",
                 order, tenant)
             events = [{"type": "ItemAdded", "data": {"sku": sku}}]    # your decision goes here
-            [(version, replayed)] = query(
+            [(version, retried)] = query(
                 """SELECT stream_version, was_idempotent_replay
                    FROM eventloom.append(eventloom.set_tenant(%s), %s, %s, %s, %s)""",
                 tenant, order, version, command_id, Jsonb(events))
-            print("replayed" if replayed else "stored", version)
+            print("retried" if retried else "stored", version)
             return
         except psycopg.OperationalError:    # a timeout or a lost connection: stored or not
             print("no answer")

@@ -15,7 +15,7 @@ add_once() {
 		SELECT eventloom.stream_version(:'order', tenant => eventloom.set_tenant(:'tenant'))
 		    AS version \gset
 		-- Your decision goes here.
-		SELECT CASE WHEN was_idempotent_replay THEN 'replayed' ELSE 'stored' END, stream_version
+		SELECT CASE WHEN was_idempotent_replay THEN 'retried' ELSE 'stored' END, stream_version
 		FROM eventloom.append(eventloom.set_tenant(:'tenant'), :'order', :version, :'command_id',
 		    jsonb_build_object('type', 'ItemAdded', 'data', jsonb_build_object('sku', :'sku')));
 	SQL

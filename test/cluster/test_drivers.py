@@ -126,7 +126,7 @@ def outcome(next_line):
 
 def test_append_and_repeat(example, app):
     sku = "Ångström's \"anvil\" \\ :sku $1 %s ?"
-    for expected in ("stored 1\n", "replayed 1\n"):
+    for expected in ("stored 1\n", "retried 1\n"):
         assert app.run(*example, "add", "acme", "order-1", "c-1", sku).stdout == expected
     assert app.skus("acme") == [sku]
 
@@ -171,7 +171,7 @@ def test_retry_after_a_lost_answer(example, app):
             app.db.execute("SELECT pg_terminate_backend(%s)", [app.waiting_for("SyncRep")])
             assert next_line() == "no answer"
             server.configure(synchronous_standby_names="")
-            assert outcome(next_line) == "replayed 1"
+            assert outcome(next_line) == "retried 1"
     finally:
         server.configure(synchronous_standby_names="")
     assert app.skus("acme") == ["anvil"]
