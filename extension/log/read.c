@@ -27,6 +27,7 @@ PG_FUNCTION_INFO_V1(eventloom_head_offset);
 PG_FUNCTION_INFO_V1(eventloom_list_streams);
 
 #define UNBOUNDED PG_INT64_MAX
+#define PAGE_OF_RESULTS_BYTES ((Size) 1024 * 1024)
 
 typedef struct Read
 {
@@ -134,6 +135,24 @@ eventloom_load_stream(PG_FUNCTION_ARGS)
 	return return_scan(&rows, &read, UNBOUNDED);
 }
 
+/*
+ * A page of results is about a megabyte of small blocks. When they are freed,
+ * glibc returns that memory to the kernel, and the next page faults it in again.
+ * But glibc keeps up to twice the largest block that it has ever seen freed, so
+ * freeing one large block stops this. docs/performance.md has the gain.
+ */
+static void
+keep_memory_for_pages(void)
+{
+#ifndef EVENTLOOM_TEST_WITHOUT_KEPT_MEMORY
+	static bool done;
+
+	if (!done)
+		pfree(palloc(PAGE_OF_RESULTS_BYTES));
+	done = true;
+#endif
+}
+
 static Datum
 return_matches(Rows *rows, Read *read, QueryScan *scan, int64 wanted, const text *stream_prefix)
 {
@@ -175,6 +194,7 @@ eventloom_read_log(PG_FUNCTION_ARGS)
 			input_label_array(PG_GETARG_DATUM(4), MAX_TAGS, &filter.tags, ARGUMENT_PLACE("tags"));
 	prefix = call_stream_fragment(fcinfo, 5, "stream_prefix");
 
+	keep_memory_for_pages();
 	if (filter.type_count + filter.tag_count + VARSIZE_ANY_EXHDR(prefix) == 0 &&
 		after_offset < up_to)
 	{
