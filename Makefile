@@ -9,7 +9,7 @@ OBJS = $(patsubst $(root)/%.c,%.o,$(sort $(wildcard $(root)/extension/*/*.c)))
 PG_CPPFLAGS = -iquote $(root)/extension -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
 
 # The install script is these files, in this order.
-SOURCES = install/preamble base/schema_check install/roles
+SOURCES = install/preamble base/schema_check install/library install/roles
 SOURCES += $(addprefix base/, locks privileges)
 SOURCES += $(addprefix store/, format checks audit types tables registry head)
 SOURCES += commit/commit
@@ -23,7 +23,7 @@ SOURCES += $(addprefix install/, retired policies grants)
 
 # The update runs them again, but for those that make what 0.1.0 has already.
 MADE_BY_0_1_0 = install/preamble base/schema_check install/roles %/types %/tables
-UPDATE_START = versions/from_0.1.0/begin base/locks versions/from_0.1.0/tables
+UPDATE_START = versions/from_0.1.0/begin install/library base/locks versions/from_0.1.0/tables
 UPDATE = $(UPDATE_START) $(filter-out $(MADE_BY_0_1_0) $(UPDATE_START),$(SOURCES))
 
 join_scripts = @$(MKDIR_P) $(@D) && cat $(filter %.sql,$^) > $@

@@ -9,6 +9,8 @@ DECLARE
     patience text := current_setting('lock_timeout');
     deadline timestamptz := clock_timestamp() + nullif(patience::interval, '0');
     statement text;
+    blockers text;
+    reported text;
 BEGIN
     LOOP
         BEGIN
@@ -27,7 +29,18 @@ BEGIN
             IF clock_timestamp() > deadline THEN
                 RAISE;
             END IF;
-            PERFORM pg_sleep(0.1 + random() * 0.2);
+            SELECT string_agg(DISTINCT coalesce('process ' || l.pid, 'a prepared transaction'), ', ') INTO blockers
+            FROM pg_locks l JOIN pg_class c ON c.oid = l.relation JOIN pg_database d ON d.oid = l.database
+            LEFT JOIN pg_stat_activity a ON a.pid = l.pid
+            WHERE d.datname = current_database() AND (c.relnamespace = schema AND c.relkind = 'v' OR c.oid = ANY (tables))
+              AND l.pid IS DISTINCT FROM pg_backend_pid() AND (a.xact_start > clock_timestamp() - interval '1 s') IS NOT TRUE;
+            IF blockers <> coalesce(reported, '') THEN
+                -- The server shows nothing below a warning while a script runs.
+                RAISE WARNING 'the update is waiting for %', blockers
+                    USING DETAIL = format('An open transaction has used a view or table in schema %s.', schema);
+                reported := blockers;
+            END IF;
+            PERFORM pg_stat_clear_snapshot(), pg_sleep(0.1 + random() * 0.2);
         END;
     END LOOP;
     PERFORM set_config('lock_timeout', patience, true);

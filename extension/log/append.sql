@@ -10,7 +10,7 @@ COMMENT ON FUNCTION eventloom.append(text, text, eventloom.expected_version, any
 CREATE OR REPLACE FUNCTION eventloom.append(
     stream text, expected eventloom.expected_version, append_id anycompatible, events jsonb
 ) RETURNS SETOF eventloom.append_result
-    LANGUAGE c ROWS 1 AS 'MODULE_PATHNAME', 'eventloom_append_in_scope';
+    LANGUAGE c ROWS 1 AS 'MODULE_PATHNAME', 'eventloom_append';
 COMMENT ON FUNCTION eventloom.append(text, eventloom.expected_version, anycompatible, jsonb) IS
     'Appends events to a stream of the tenant in scope.';
 

@@ -13,7 +13,6 @@
 #include "tenancy/caller.h"
 
 PG_FUNCTION_INFO_V1(eventloom_append);
-PG_FUNCTION_INFO_V1(eventloom_append_in_scope);
 PG_FUNCTION_INFO_V1(eventloom_append_many);
 PG_FUNCTION_INFO_V1(eventloom_append_if);
 PG_FUNCTION_INFO_V1(eventloom_close_stream);
@@ -65,20 +64,12 @@ append_to_stream(FunctionCallInfo fcinfo, int tenant_position, int first)
 	return execute(&rows, &command);
 }
 
-/* append(stream, expected, append_id, events) */
-Datum
-eventloom_append_in_scope(PG_FUNCTION_ARGS)
-{
-	return append_to_stream(fcinfo, NO_TENANT_ARGUMENT, 0);
-}
-
-/* append(tenant, stream, expected, append_id, events) */
+/* append(stream, expected, append_id, events), and the same with the tenant first */
 Datum
 eventloom_append(PG_FUNCTION_ARGS)
 {
-	/* The schema of 0.1.0 binds both forms to this entry point. */
 	if (PG_NARGS() == 4)
-		return eventloom_append_in_scope(fcinfo);
+		return append_to_stream(fcinfo, NO_TENANT_ARGUMENT, 0);
 	return append_to_stream(fcinfo, 0, 1);
 }
 

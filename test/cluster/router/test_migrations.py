@@ -115,6 +115,8 @@ def test_a_migration_is_one_transaction_and_can_be_corrected(placed):
     conn = placed.router.connect()
     assert set(migrate(conn, "table", f"{COUNTER}; SELECT 1 / 0").values()) == {"22012"}
     assert set(migrate(conn, "table", COUNTER).values()) == {"applied"}
-    assert set(migrate(conn, "update", "ALTER EXTENSION eventloom UPDATE").values()) == {"applied"}
+    update = 'ALTER EXTENSION eventloom UPDATE TO "{}"'
+    assert "applied" not in migrate(conn, "update", update.format("9.9.9")).values()
+    assert set(migrate(conn, "update", update.format("0.2.0")).values()) == {"applied"}
     with raises_sqlstate("22004"):
         migrate(conn, "unknown")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import Database, Server, release, wait_until
+from harness import Database, Server, raises_sqlstate, release, wait_until
 from harness.database import unique_name
 
 from . import old_store
@@ -56,3 +56,13 @@ def test_an_open_transaction_and_the_update_do_not_deadlock(first, store):
     updating.result()
     assert store.value("SELECT eventloom.stream_version('s')", user="clerk") == (
         2 if first == "append" else 1)
+
+
+def test_the_update_names_whom_it_waits_for_and_obeys_lock_timeout(store):
+    client = store.connect(autocommit=False)
+    client.execute("TABLE eventloom.projection_status")
+    operator, warnings = store.connect(options="-c lock_timeout=2s"), []
+    operator.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+    with raises_sqlstate("55P03"):
+        operator.execute("ALTER EXTENSION eventloom UPDATE")
+    assert warnings == [f"the update is waiting for process {client.info.backend_pid}"]
