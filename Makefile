@@ -13,12 +13,13 @@ SOURCES = install/preamble base/schema_check install/library install/roles
 SOURCES += $(addprefix base/, locks privileges)
 SOURCES += $(addprefix store/, format checks audit types tables registry head)
 SOURCES += commit/commit
-SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle retention policies protect)
+SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle retention policies protect global_keys)
 SOURCES += $(addprefix log/, types tables append read snapshots erase)
 SOURCES += $(addprefix projections/, tables status checkpoints administration runners consumers)
 SOURCES += capture/capture
 SOURCES += $(addprefix transfer/, tables import_events deletion export_format export import_tenant router_protocol moves)
-SOURCES += $(addprefix admin/, tables monitoring shard_readiness validator activation)
+SOURCES += $(addprefix admin/, tables monitoring blockers shard_readiness guarded_tables)
+SOURCES += $(addprefix admin/, key_findings table_findings detour_findings role_findings validator activation)
 SOURCES += $(addprefix install/, retired policies grants)
 
 # The update runs them again, but for those that make what 0.1.0 has already.

@@ -1,0 +1,33 @@
+-- Who holds up whom.
+
+-- The top-level transaction that holds the lock on a tenant's row, or NULL.
+CREATE OR REPLACE FUNCTION eventloom._lock_holder(tenant text) RETURNS xid
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_lock_holder';
+
+-- Those who wait for a row queue on its tuple lock.
+CREATE OR REPLACE FUNCTION eventloom._blockers() RETURNS TABLE (
+    tenant text, pid integer, prepared_gid text, role text, application_name text, state text,
+    open_for interval, waiting_pids integer[], longest_wait interval
+)
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    WITH held AS MATERIALIZED (
+        SELECT t.tenant, t.ctid AS location, eventloom._lock_holder(t.tenant) AS holder
+        FROM eventloom.tenants t WHERE t.xmax <> 0
+    )
+    SELECT h.tenant, a.pid, p.gid, coalesce(a.usename, p.owner), a.application_name, coalesce(a.state, 'prepared'),
+           clock_timestamp() - coalesce(a.xact_start, p.prepared), coalesce(w.pids, '{}'), clock_timestamp() - w.since
+    FROM held h
+    LEFT JOIN pg_stat_activity a ON a.backend_xid = h.holder
+    LEFT JOIN pg_prepared_xacts p ON p.transaction = h.holder
+    LEFT JOIN (SELECT format('(%s,%s)', l.page, l.tuple)::tid AS location,
+                      array_agg(l.pid ORDER BY l.pid) AS pids, min(waiting.waitstart) AS since
+               FROM pg_locks l
+               JOIN pg_locks waiting ON waiting.pid = l.pid AND NOT waiting.granted
+               WHERE l.locktype = 'tuple' AND l.relation = 'eventloom.tenants'::regclass
+                 AND l.database = (SELECT d.oid FROM pg_database d WHERE d.datname = current_database())
+               GROUP BY l.page, l.tuple) w ON w.location = h.location
+    WHERE h.holder IS NOT NULL
+$$;
+
+CREATE OR REPLACE VIEW eventloom.blockers WITH (security_invoker) AS SELECT * FROM eventloom._blockers();
+COMMENT ON VIEW eventloom.blockers IS 'Who holds which tenant''s lock, how long that transaction has been open, and who waits.';
