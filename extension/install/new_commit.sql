@@ -1,0 +1,1 @@
+-- New objects and privileges: commit.

@@ -1,0 +1,1 @@
+-- What the update does to the application's protected tables.
