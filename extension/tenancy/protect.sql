@@ -7,6 +7,13 @@ CREATE OR REPLACE FUNCTION eventloom._as_uuid(tenant text) RETURNS uuid
 CREATE OR REPLACE FUNCTION eventloom._current_tenant_uuid() RETURNS uuid
     LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_current_tenant_uuid';
 
+-- The same for integers.
+CREATE OR REPLACE FUNCTION eventloom._as_bigint(tenant text) RETURNS bigint
+    LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_as_bigint';
+
+CREATE OR REPLACE FUNCTION eventloom._current_tenant_bigint() RETURNS bigint
+    LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_current_tenant_bigint';
+
 -- The table, and its partitions and children at every level.
 CREATE OR REPLACE FUNCTION eventloom._table_tree(root regclass) RETURNS SETOF regclass
     LANGUAGE sql STABLE ROWS 3 SET search_path = pg_catalog, pg_temp AS $$
@@ -28,10 +35,32 @@ CREATE OR REPLACE FUNCTION eventloom._tenant_column(relation regclass, column_na
     JOIN pg_type t ON t.oid = a.atttypid
     JOIN (VALUES ('text'::regtype, 'text'::regtype, 'eventloom.current_tenant()'),
                  ('varchar', 'text', 'eventloom.current_tenant()'),
-                 ('uuid', 'uuid', 'eventloom._current_tenant_uuid()')) k (type, base_type, scope)
+                 ('uuid', 'uuid', 'eventloom._current_tenant_uuid()'),
+                 ('smallint', 'smallint', 'eventloom._current_tenant_bigint()'),
+                 ('integer', 'integer', 'eventloom._current_tenant_bigint()'),
+                 ('bigint', 'bigint', 'eventloom._current_tenant_bigint()')) k (type, base_type, scope)
       ON k.type IN (t.oid, t.typbasetype)
     WHERE a.attrelid = relation AND a.attname = column_name
       AND NOT EXISTS (SELECT FROM pg_collation c WHERE c.oid = a.attcollation AND NOT c.collisdeterministic)
+$$;
+
+-- A condition that selects the rows of the tenant named $1, and none if the column cannot hold that name.
+-- An index on the column serves it, and it means the same under any search_path.
+CREATE OR REPLACE FUNCTION eventloom._tenant_condition(relation regclass, column_name name) RETURNS text
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    base_type name := (SELECT t.typname FROM eventloom._tenant_column(relation, column_name) c
+                       JOIN pg_type t ON t.oid = c.base_type);
+BEGIN
+    IF base_type IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('%s has no column "%s" that can hold a tenant', relation, column_name),
+            HINT = 'Call eventloom.protect_table() with its tenant column, or eventloom.unprotect_table().';
+    END IF;
+    RETURN format('%I::pg_catalog.%I OPERATOR(pg_catalog.=) %s', column_name, base_type,
+                  CASE base_type WHEN 'text' THEN '$1' WHEN 'uuid' THEN 'eventloom._as_uuid($1)'
+                                 ELSE 'eventloom._as_bigint($1)' END);
+END
 $$;
 
 -- The manifest's tables that still exist. A renamed column is found through the policy.
@@ -110,7 +139,7 @@ BEGIN
     IF NOT FOUND THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('%s has no column "%s" that can hold a tenant', "table", tenant_column),
-            HINT = 'Pass as tenant_column a uuid column, or a text column with a deterministic collation.';
+            HINT = 'Pass as tenant_column a uuid or integer column, or a text column with a deterministic collation.';
     END IF;
 
     FOR member IN SELECT eventloom._table_tree("table") LOOP

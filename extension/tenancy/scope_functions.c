@@ -15,6 +15,8 @@ PG_FUNCTION_INFO_V1(eventloom_set_tenant);
 PG_FUNCTION_INFO_V1(eventloom_current_tenant);
 PG_FUNCTION_INFO_V1(eventloom_as_uuid);
 PG_FUNCTION_INFO_V1(eventloom_current_tenant_uuid);
+PG_FUNCTION_INFO_V1(eventloom_as_bigint);
+PG_FUNCTION_INFO_V1(eventloom_current_tenant_bigint);
 PG_FUNCTION_INFO_V1(eventloom_writable);
 
 Datum
@@ -69,6 +71,44 @@ eventloom_current_tenant_uuid(PG_FUNCTION_ARGS)
 						NAME_FORMAT(tenant)),
 				 errdetail("Its name must be a uuid in lower case, with the usual hyphens.")));
 	return uuid;
+}
+
+/* False unless the name is a number exactly as int8out prints one. */
+static bool
+canonical_bigint(const text *tenant, int64 *number)
+{
+	char *name = text_to_cstring(tenant);
+	char printed[MAXINT8LEN + 1];
+
+	*number = strtoi64(name, NULL, 10);
+	pg_lltoa(*number, printed);
+	return strcmp(name, printed) == 0;
+}
+
+Datum
+eventloom_as_bigint(PG_FUNCTION_ARGS)
+{
+	int64 number;
+
+	if (!canonical_bigint(PG_GETARG_TEXT_PP(0), &number))
+		PG_RETURN_NULL();
+	PG_RETURN_INT64(number);
+}
+
+Datum
+eventloom_current_tenant_bigint(PG_FUNCTION_ARGS)
+{
+	text *tenant = scope_tenant(NULL);
+	int64 number;
+
+	if (!canonical_bigint(tenant, &number))
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
+				 errmsg("tenant \"%.*s\" cannot use a table whose tenant column is an integer",
+						NAME_FORMAT(tenant)),
+				 errdetail("Its name must be a decimal number, with no plus sign, leading zero or "
+						   "space.")));
+	PG_RETURN_INT64(number);
 }
 
 /* _writable(tenant): anyone may call it, so it answers only for their own tenants */

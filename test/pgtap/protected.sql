@@ -107,6 +107,42 @@ END $$;
 SELECT is(try_column(type, :id), :id || ' listed', type || ' is isolated')
 FROM unnest(ARRAY['slug', 'label', 'org_id', 'varchar', 'text COLLATE "POSIX"']) type;
 
+-- Integer columns: one spelling names a number's tenant.
+SELECT count(create_tenant(t)::text) FROM unnest('{7, -7, 07, +7, 7.0, -0, 4294967303, 9223372036854775808}'::text[]) t \gset
+CREATE DOMAIN public.account AS integer CHECK (VALUE <> 0);
+SET ROLE boss;
+SELECT format('CREATE TABLE public.%I (tenant %s, n int, PRIMARY KEY (tenant, n)); INSERT INTO %1$I VALUES (7, 1), (-7, 10);
+               SELECT protect_table(%1$L)', 'of_' || type, type)
+FROM unnest('{smallint, integer, bigint, account}'::text[]) type \gexec
+RESET ROLE;
+CREATE TABLE public.integer_tables AS SELECT relation FROM protected_tables WHERE relation::text ^@ 'of_';
+CREATE FUNCTION public.selected(relation regclass, tenant text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    total bigint;
+BEGIN
+    EXECUTE format('SELECT sum(n) FROM %s WHERE %s', relation, _tenant_condition(relation, 'tenant')) INTO total USING tenant;
+    RETURN total;
+END $$;
+SELECT is(count(*), 4::bigint, 'integer columns are accepted') FROM integer_tables;
+SELECT is(outcome('app', '7', format('INSERT INTO %s (n) VALUES (2) RETURNING tenant', relation)), '7', relation || ' gets the scope')
+FROM integer_tables;
+SELECT is(outcome('app', '7', format('INSERT INTO %s VALUES (-7, 3)', relation)), '42501', relation || ' refuses another''s row')
+FROM integer_tables;
+SELECT is((outcome('app', tenant, format('SELECT sum(n) FROM %s', relation)), selected(relation, tenant))::text, wanted,
+          format('%s for "%s"', relation, tenant))
+FROM integer_tables, (VALUES ('7', '(3,3)'), ('-7', '(10,10)'), ('4294967303', '(,)'), ('07', '(22P02,)'), ('+7', '(22P02,)'),
+                             ('7.0', '(22P02,)'), ('-0', '(22P02,)'), ('a', '(22P02,)'),
+                             ('9223372036854775808', '(22P02,)')) v (tenant, wanted);
+SET enable_seqscan = off;
+SELECT matches(outcome('app', '7', format($$SELECT plan('TABLE %s')$$, relation)), 'Index Cond', 'an index serves the policy of ' || relation)
+FROM integer_tables;
+SELECT matches(plan(format('SELECT FROM %s WHERE %s', relation, replace(_tenant_condition(relation, 'tenant'), '$1', quote_literal(7)))),
+               'Index Cond', 'and the condition on ' || relation)
+FROM integer_tables;
+RESET enable_seqscan;
+SELECT is_empty('SELECT * FROM validate_tenancy()', 'integer columns are healthy');
+DROP TABLE of_smallint, of_integer, of_bigint, of_account;
+
 -- The application's own policies keep their force.
 SET ROLE boss;
 CREATE TABLE public.drafts (tenant varchar(20), published boolean);
@@ -125,7 +161,7 @@ SELECT is(outcome('alice', NULL, 'INSERT INTO parts_low (n) VALUES (3) RETURNING
           'and takes away ours, with the default');
 
 CREATE TABLE public.foreign_table (tenant text);
-CREATE TABLE public.numbered (tenant int);
+CREATE TABLE public.numbered (tenant numeric);
 CREATE VIEW public.just_a_view AS SELECT 'a' AS tenant;
 SELECT is(outcome(role, NULL, format('SELECT protect_table(%s)', arguments)), wanted, format('%s: protect_table(%s)', role, arguments))
 FROM (VALUES ('boss', $$'foreign_table'$$, '42501'), ('alice', $$'notes'$$, '42501'), (NULL, $$'numbered'$$, '22023'),
