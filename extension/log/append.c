@@ -12,6 +12,7 @@
  */
 #include "postgres.h"
 
+#include "access/table.h"
 #include "miscadmin.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -24,6 +25,7 @@
 #include "log/append.h"
 #include "log/event_id.h"
 #include "log/retry.h"
+#include "store/catalog.h"
 #include "tenancy/scope.h"
 
 AppendHook append_hook;
@@ -39,6 +41,8 @@ append_lock_tenant(const text *tenant)
 	PreventCommandIfParallelMode("an append");
 	group_commit_join();
 
+	/* The lock order: whoever holds a tenant's row must never wait for the events. */
+	table_close(catalog_open_table(TABLE_EVENTS, RowExclusiveLock), NoLock);
 	state = tenants_lock(tenant);
 	if (state == TENANT_UNKNOWN && !scope_is_multi_tenant() && name_is(tenant, DEFAULT_TENANT))
 	{
