@@ -124,6 +124,8 @@ BEGIN
     PERFORM eventloom._restart_projection('replay_projection', tenant, name, version, 0);
     IF (eventloom._projection(name, version)).mode = 'inline' THEN
         PERFORM eventloom._build_inline(tenant, name, version);
+        -- By this new row version, visibility.c tells that an append's snapshot is older than the replay.
+        UPDATE eventloom.tenants t SET state = t.state WHERE t.tenant = replay_projection.tenant;
     END IF;
 END
 $$;

@@ -13,6 +13,7 @@
 #include "base/name.h"
 #include "projections/handler.h"
 #include "projections/inline.h"
+#include "projections/visibility.h"
 #include "store/event_reader.h"
 
 #define MAX_ROUNDS 100
@@ -53,6 +54,7 @@ inline_project(const text *tenant, int64 head, void (*work)(void *state), void *
 		work(state);
 		return;
 	}
+	visibility_require_read_models(tenant, head);
 	projecting = tenant;
 	PG_TRY();
 	{
