@@ -10,7 +10,7 @@ PG_CPPFLAGS = -iquote $(root)/extension -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
 
 # The install script is these files, in this order.
 SOURCES = install/preamble base/schema_check install/library install/roles
-SOURCES += $(addprefix base/, locks privileges)
+SOURCES += $(addprefix base/, locks privileges identifier)
 SOURCES += $(addprefix store/, format checks audit types tables registry head)
 SOURCES += commit/commit
 SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle retention policies protect global_keys)

@@ -20,7 +20,7 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     'eventloom_admin', '{
         enable_multi_tenancy, create_tenant, grant_tenant, revoke_tenant, activate_tenant, suspend_tenant,
         decide_retention, delete_tenant,
-        protect_table, unprotect_table, declare_global_key, undeclare_global_key, validate_tenancy,
+        protect_table, unprotect_table, declare_global_key, undeclare_global_key, validate_tenancy, run_as_owner,
         erase_stream, import_events, export_tenant, import_tenant,
         create_projection, drop_projection, run_projections, resume_projection, skip_event, replay_projection,
         capture_table, uncapture_table,

@@ -28,3 +28,8 @@ $$;
 
 CREATE OR REPLACE VIEW eventloom._checkpoint_records WITH (security_invoker) AS
 SELECT c.tenant, to_jsonb(c) - 'tenant' || '{"kind": "checkpoint"}' AS record FROM eventloom.checkpoints c;
+
+CREATE OR REPLACE FUNCTION eventloom._batch_deletion(relation regclass, condition text) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom._batch_deletion(relation, condition, 20000)
+$$;

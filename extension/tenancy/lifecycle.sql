@@ -14,7 +14,22 @@ COMMENT ON FUNCTION eventloom.enable_multi_tenancy IS
 
 CREATE OR REPLACE FUNCTION eventloom.create_tenant(tenant text, activate boolean DEFAULT true) RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_create_tenant';
-COMMENT ON FUNCTION eventloom.create_tenant IS 'Adds a tenant: one row, no DDL.';
+COMMENT ON FUNCTION eventloom.create_tenant(text, boolean) IS 'Adds a tenant: one row, no DDL.';
+
+CREATE OR REPLACE FUNCTION eventloom.create_tenant(
+    tenant eventloom.identifier, activate boolean DEFAULT true, if_not_exists boolean DEFAULT false
+) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_create_tenant';
+COMMENT ON FUNCTION eventloom.create_tenant(eventloom.identifier, boolean, boolean) IS
+    'Adds a tenant or, with if_not_exists, leaves the one that is there.';
+
+-- Whether this transaction wrote the row with that xmin.
+CREATE OR REPLACE FUNCTION eventloom._is_uncommitted(writer xid) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_is_uncommitted';
+
+-- Lets a deletion find this transaction, whatever the tenant's state.
+CREATE OR REPLACE FUNCTION eventloom._intend_write(tenant text) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_intend_write';
 
 -- The states that allow an action. The table of them is in states.c.
 CREATE OR REPLACE FUNCTION eventloom._states(action text) RETURNS text[]
@@ -29,6 +44,7 @@ CREATE OR REPLACE FUNCTION eventloom._lock_tenant(tenant text, states text[]) RE
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM eventloom._check_name(tenant, 'tenant', 128);
+    LOCK eventloom.events IN ROW EXCLUSIVE MODE;  -- first, as an append does
     PERFORM FROM eventloom.tenants t WHERE t.tenant = _lock_tenant.tenant FOR NO KEY UPDATE;
     RETURN eventloom._require_state(tenant, states);
 END
@@ -58,8 +74,8 @@ COMMENT ON FUNCTION eventloom.suspend_tenant IS
 CREATE OR REPLACE FUNCTION eventloom.grant_tenant(tenant text, role regrole) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM eventloom._check_given(role, 'role'),
-            eventloom._require_state(tenant, eventloom._states('grant'));
+    PERFORM eventloom._check_given(role, 'role'), eventloom._intend_write(eventloom._check_name(tenant, 'tenant', 128));
+    PERFORM eventloom._require_state(tenant, eventloom._states('grant'));
     IF NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = role) THEN
         RAISE undefined_object USING MESSAGE = 'argument "role" names no role';
     END IF;

@@ -10,7 +10,4 @@
 /* Announces that this transaction may write, and returns the tenant's state after that. */
 extern TenantState write_intent_declare(const text *tenant);
 
-/* After a new state has been committed: waits for those who may have seen the old one. */
-extern void write_intent_await(const text *tenant);
-
 #endif
