@@ -1,10 +1,10 @@
 -- Taking a tenant live, which the validator must allow.
 
 CREATE OR REPLACE FUNCTION eventloom._require_valid(refusal text) RETURNS void
-    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
 DECLARE
     errors text[] := ARRAY(SELECT format('%s: %s', f.rule, f.object)
-                           FROM eventloom.validate_tenancy() f WHERE f.severity = 'error');
+                           FROM eventloom._isolation_findings f WHERE f.severity = 'error' ORDER BY 1);
 BEGIN
     IF errors <> '{}' THEN
         RAISE SQLSTATE 'LM009' USING

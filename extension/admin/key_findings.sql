@@ -29,15 +29,19 @@ CREATE OR REPLACE VIEW eventloom._key_findings (severity, rule, object, problem,
 WITH global AS (
     SELECT g.relation::oid, g.key FROM eventloom.global_keys g
 )
-SELECT 'error', 'foreign_key_without_tenant', format('%I on %s', k.conname, k.conrelid::regclass),
+SELECT CASE WHEN child.relation IS NOT NULL
+              OR (SELECT c.relowner FROM pg_class c WHERE c.oid = k.conrelid) IN (TABLE eventloom._trusted_roles)
+            THEN 'error' ELSE 'warning' END,
+       'foreign_key_without_tenant', format('%I on %s', k.conname, k.conrelid::regclass),
        format('It lets a row refer to, and so discover, another tenant''s row in %s.', parent.relation),
        CASE WHEN child.scoped AND widened IS NOT NULL THEN
-           format('%sALTER TABLE %s DROP CONSTRAINT %I, ADD CONSTRAINT %3$I %s;',
-               CASE WHEN parent.root IS NOT NULL THEN
-                   format('CREATE UNIQUE INDEX ON %s (%I, %s); ', parent.relation, parent.tenant_column,
+           concat_ws(' ',
+               CASE WHEN parent.root IS NOT NULL THEN eventloom._fix_as_owner(parent.relation,
+                   format('CREATE UNIQUE INDEX ON %s (%I, %s)', parent.relation, parent.tenant_column,
                           (SELECT string_agg(quote_ident(a.attname), ', ') FROM pg_attribute a
-                           WHERE a.attrelid = k.confrelid AND a.attnum = ANY (k.confkey))) END,
-               child.relation, k.conname, widened) END
+                           WHERE a.attrelid = k.confrelid AND a.attnum = ANY (k.confkey)))) END,
+               eventloom._fix_as_owner(child.relation,
+                   format('ALTER TABLE %s DROP CONSTRAINT %I, ADD CONSTRAINT %2$I %s', child.relation, k.conname, widened))) END
 FROM pg_constraint k
 JOIN eventloom._guarded_tables parent ON parent.relation = k.confrelid AND parent.scoped
 LEFT JOIN eventloom._guarded_tables child ON child.relation = k.conrelid
@@ -49,22 +53,22 @@ WHERE k.conparentid = 0 AND (k.conrelid, k.conname) NOT IN (TABLE global)
 UNION ALL
 SELECT 'warning', 'foreign_key_to_tenants', format('%I on %s', k.conname, k.conrelid::regclass),
        'Its share locks on the tenant''s row slow every append down.',
-       format('ALTER TABLE %s DROP CONSTRAINT %I;', k.conrelid::regclass, k.conname)
+       eventloom._fix_as_owner(k.conrelid, format('ALTER TABLE %s DROP CONSTRAINT %I', k.conrelid::regclass, k.conname))
 FROM pg_constraint k
 WHERE k.confrelid = 'eventloom.tenants'::regclass AND k.conparentid = 0
 UNION ALL
 SELECT 'error', CASE WHEN i.indisexclusion THEN 'exclusion_without_tenant' ELSE 'unique_without_tenant' END,
        format('%I on %s', c.relname, g.relation),
        'It lets one tenant''s value block, and so reveal, another''s. If that is meant, call declare_global_key().',
-       CASE WHEN k.oid IS NULL THEN
-                format('DROP INDEX %s; %s;', c.oid::regclass,
+       CASE WHEN i.indisexclusion THEN 'CREATE EXTENSION IF NOT EXISTS btree_gist; ' ELSE '' END ||
+       eventloom._fix_as_owner(g.relation, CASE
+            WHEN k.oid IS NULL THEN
+                format('DROP INDEX %s; %s', c.oid::regclass,
                        replace(eventloom._lead_with(pg_get_indexdef(c.oid), ' USING ', quote_ident(g.tenant_column)),
                                ' ON ONLY ', ' ON '))
-            ELSE format('%sALTER TABLE %s DROP CONSTRAINT %I, ADD CONSTRAINT %3$I %s;',
-                     CASE WHEN i.indisexclusion THEN 'CREATE EXTENSION IF NOT EXISTS btree_gist; ' END,
-                     g.relation, k.conname,
+            ELSE format('ALTER TABLE %s DROP CONSTRAINT %I, ADD CONSTRAINT %2$I %s', g.relation, k.conname,
                      eventloom._lead_with(pg_get_constraintdef(k.oid), ' ',
-                         quote_ident(g.tenant_column) || CASE WHEN i.indisexclusion THEN ' WITH =' ELSE '' END)) END
+                         quote_ident(g.tenant_column) || CASE WHEN i.indisexclusion THEN ' WITH =' ELSE '' END)) END)
 FROM eventloom._guarded_tables g
 JOIN pg_index i ON i.indrelid = g.relation AND (i.indisunique OR i.indisexclusion)
 JOIN pg_class c ON c.oid = i.indexrelid AND NOT c.relispartition

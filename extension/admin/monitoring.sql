@@ -32,12 +32,14 @@ COMMENT ON VIEW eventloom.metrics IS 'Totals for this database. It never names a
 
 -- The size is the number of events times the mean of the last 100. The recent events are found by
 -- bisection, as times rise with offsets, so the cost hardly depends on the tenant's size.
+-- The scan starts at the head, below whatever rolled-back appends have left in the index.
 CREATE OR REPLACE FUNCTION eventloom._tenant_size(
     tenant text, OUT events bigint, OUT estimated_bytes bigint, OUT recent_events bigint, OUT last_event_at timestamptz
 )
     LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
     SET enable_sort = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
+    head bigint := eventloom._head(tenant);
     last_old bigint := 0;
     first_recent bigint;
     middle bigint := 1;
@@ -46,7 +48,8 @@ BEGIN
     INTO events, estimated_bytes, last_event_at
     FROM (SELECT e.tenant_offset, e.recorded_at,
                  100 + coalesce(pg_column_size(e.data), 0) + pg_column_size(e.metadata) + pg_column_size(e.stream) AS bytes
-          FROM eventloom.events e WHERE e.tenant = _tenant_size.tenant ORDER BY e.tenant_offset DESC LIMIT 100) e;
+          FROM eventloom.events e WHERE e.tenant = _tenant_size.tenant AND e.tenant_offset <= head
+          ORDER BY e.tenant_offset DESC LIMIT 100) e;
 
     first_recent := events + 1;
     WHILE first_recent - last_old > 1 LOOP

@@ -1,9 +1,24 @@
 -- The validator's rules on policies and indexes.
 
+-- Each index that we need, and what the table has of exactly that definition, under any name and storage options.
+-- `valid` is NULL if it has none.
+CREATE OR REPLACE VIEW eventloom._index_states WITH (security_invoker) AS
+SELECT x.relation, x.name, x.key, found.valid, found.index
+FROM eventloom._own_indexes x,
+LATERAL (SELECT bool_or(i.indisvalid) AS valid, min(i.indexrelid)::regclass AS index
+         FROM pg_index i
+         WHERE i.indrelid = x.relation AND i.indimmediate AND i.indnatts = i.indnkeyatts
+           AND starts_with(pg_get_indexdef(i.indexrelid),
+                           format('CREATE UNIQUE INDEX %I ON %s USING btree %s',
+                                  (SELECT c.relname FROM pg_class c WHERE c.oid = i.indexrelid),
+                                  x.relation, split_part(x.key, ' WHERE ', 1)))
+           AND coalesce(pg_get_expr(i.indpred, i.indrelid), '') = split_part(x.key, ' WHERE ', 2)) found;
+
+-- protect_table needs an administrator, so no fix calls it as the owner. It evaluates nothing that the owner wrote.
 CREATE OR REPLACE VIEW eventloom._table_findings (severity, rule, object, problem, fix) WITH (security_invoker) AS
 WITH expected AS (
     SELECT p.relation, NULL::regclass AS root, p.name, p.permissive, p.grantee, p.visible, p.writable,
-           format('DROP POLICY IF EXISTS %I ON %s; %s;', p.name, p.relation, p.definition) AS fix
+           eventloom._fix_as_owner(p.relation, format('DROP POLICY IF EXISTS %I ON %s; %s', p.name, p.relation, p.definition)) AS fix
     FROM eventloom._own_policies p
     UNION ALL
     SELECT g.relation, g.root, 'eventloom_tenant', false, 'public', c.comparison,
@@ -23,7 +38,7 @@ WITH expected AS (
     LEFT JOIN pg_policy p ON p.polrelid = e.relation AND p.polname = e.name
 )
 SELECT DISTINCT 'error', 'row_security_off', relation::text, 'Row-level security is not enabled and forced.',
-       format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;', relation)
+       eventloom._fix_as_owner(relation, format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY', relation))
 FROM checked WHERE NOT enforced AND relation = coalesce(root, relation)
 UNION ALL
 SELECT 'error', CASE WHEN missing THEN 'policy_missing' ELSE 'policy_changed' END, relation::text,
@@ -40,24 +55,22 @@ FROM eventloom._guarded_tables g
 JOIN pg_inherits i ON i.inhrelid = g.relation
 WHERE i.inhparent NOT IN (SELECT relation FROM eventloom._guarded_tables)
 UNION ALL
-SELECT 'error', CASE WHEN found.valid IS NULL THEN 'index_missing' ELSE 'index_invalid' END, 'eventloom.' || x.name,
+SELECT 'error', CASE WHEN x.valid IS NULL THEN 'index_missing' ELSE 'index_invalid' END, 'eventloom.' || x.name,
        format('%s needs a valid unique index on %s.', x.relation, x.key),
-       CASE WHEN NOT found.valid THEN format('REINDEX INDEX %s;', found.name)
-            WHEN x.name LIKE '%pkey' THEN
-                format('ALTER TABLE %s DROP CONSTRAINT IF EXISTS %I, ADD CONSTRAINT %2$I PRIMARY KEY %s;',
-                       x.relation, x.name, x.key)
-            ELSE format('DROP INDEX IF EXISTS eventloom.%I; CREATE UNIQUE INDEX %1$I ON %s %s;', x.name, x.relation, x.key)
-       END
-FROM eventloom._own_indexes x,
-LATERAL (SELECT bool_or(i.indisvalid) AS valid, min(i.indexrelid)::regclass AS name
-         FROM pg_index i
-         WHERE i.indrelid = x.relation AND i.indisunique AND i.indimmediate
-           AND regexp_replace(pg_get_indexdef(i.indexrelid), '^.* USING btree | WITH \([^)]*\)', '', 'g') = x.key) found
-WHERE found.valid IS NOT TRUE
+       eventloom._fix_as_owner(x.relation, CASE
+           WHEN NOT x.valid THEN format('REINDEX INDEX %s', x.index)
+           WHEN x.name LIKE '%pkey' THEN
+               format('ALTER TABLE %s DROP CONSTRAINT IF EXISTS %I, ADD CONSTRAINT %2$I PRIMARY KEY %s', x.relation, x.name, x.key)
+           ELSE format('DROP INDEX IF EXISTS eventloom.%I; CREATE UNIQUE INDEX %1$I ON %s %s', x.name, x.relation, x.key)
+       END)
+FROM eventloom._index_states x
+WHERE x.valid IS NOT TRUE
 UNION ALL
+-- The owner of a protected table can stop activations and deletions, so no fix makes an ordinary role one.
 SELECT 'warning', 'table_not_protected', c.oid::regclass::text,
        format('It has the column %I, but no isolation.', a.attname),
-       format('SELECT eventloom.protect_table(%L, %L);', c.oid::regclass, a.attname)
+       CASE WHEN c.relowner IN (TABLE eventloom._trusted_roles)
+            THEN format('SELECT eventloom.protect_table(%L, %L);', c.oid::regclass, a.attname) END
 FROM pg_class c
 JOIN pg_attribute a ON a.attrelid = c.oid
 WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND NOT c.relispartition

@@ -45,7 +45,7 @@ SELECT trial(fault, wanted) FROM (VALUES
     ('CREATE TABLE "a USING (b" ("Org" text, "c REFERENCES (d" int UNIQUE, up int REFERENCES "a USING (b" ("c REFERENCES (d"));
       CREATE UNIQUE INDEX ON "a USING (b" (up); SELECT protect_table(''"a USING (b"'', ''Org'')',
      'error foreign_key_without_tenant, error unique_without_tenant'),
-    ('CREATE TABLE logs_1 PARTITION OF logs FOR VALUES IN (1); ALTER TABLE logs ADD PRIMARY KEY (n);
+    ('CREATE TABLE logs_1 PARTITION OF logs FOR VALUES IN (1); ALTER TABLE logs_1 OWNER TO boss; ALTER TABLE logs ADD PRIMARY KEY (n);
       ALTER TABLE users ADD FOREIGN KEY (id) REFERENCES logs',
      'error foreign_key_without_tenant, error partition_exposed, error unique_without_tenant'),
     ('ALTER TABLE users ADD FOREIGN KEY (tenant) REFERENCES tenants', 'warning foreign_key_to_tenants'),
@@ -59,6 +59,13 @@ SELECT trial(fault, wanted) FROM (VALUES
     ('ALTER POLICY eventloom_administrators ON audit TO PUBLIC', 'error policy_changed'),
     ('DROP INDEX events_append_id_key', 'error index_missing'),
     ('ALTER TABLE events DROP CONSTRAINT events_pkey', 'error index_missing'),
+    ('DROP INDEX events_append_id_key; CREATE UNIQUE INDEX ON events (tenant, append_id) WHERE type = ''Paid''',
+     'error index_missing'),
+    ('DROP INDEX events_stream_key;
+      CREATE UNIQUE INDEX ON events (tenant, event_id) WHERE type = '' USING btree (tenant, stream, stream_version) WITH (''',
+     'error index_missing'),
+    ('DROP INDEX events_stream_key; CREATE UNIQUE INDEX ON events (tenant, stream, stream_version) INCLUDE (type)',
+     'error index_missing'),
     ('UPDATE pg_index SET indisvalid = false WHERE indexrelid = ''events_stream_key''::regclass', 'error index_invalid'),
     ('CREATE TABLE logs_1 PARTITION OF logs FOR VALUES IN (1)', 'error partition_exposed'),
     ('CREATE TABLE people (tenant text); ALTER TABLE users INHERIT people', 'error parent_exposed, warning table_not_protected'),
@@ -75,13 +82,12 @@ SELECT trial(fault, wanted) FROM (VALUES
     ('CREATE FUNCTION run(q text) RETURNS void SECURITY DEFINER LANGUAGE plpgsql AS ''BEGIN EXECUTE q; END''',
      'warning function_bypasses_policy'),
     ('CREATE ROLE heir BYPASSRLS IN ROLE alice', 'error role_bypasses_policy'),
-    ('ALTER ROLE app SUPERUSER', 'warning role_bypasses_policy'),
+    ('CREATE ROLE guest BYPASSRLS; SELECT grant_tenant(''b'', ''guest'')', 'error role_bypasses_policy'),
     ('GRANT TRUNCATE ON users TO app', 'error role_can_truncate'),
     ('GRANT ALL ON users TO app', 'error role_can_add_triggers, error role_can_truncate'),
     ('GRANT INSERT ON events TO PUBLIC', 'error role_can_write'),
     ('GRANT UPDATE (data) ON events TO app', 'error role_can_write'),
     ('GRANT pg_write_all_data TO app', 'error role_can_write'),
-    ('ALTER TABLE users OWNER TO app', 'warning role_owns_table'),
     -- And what is no fault.
     ('CREATE UNIQUE INDEX ON users (email, tenant); CREATE INDEX ON users (email)', NULL),
     ('CREATE UNIQUE INDEX one_login ON users (email); SELECT declare_global_key(''users'', ''one_login'', ''logins'')', NULL),
