@@ -1,5 +1,5 @@
--- A tour of eventloom_router; `make demo-router` runs it. It needs two more servers, each with a
--- login role "router", in the psql variables east_host, east_port, west_host and west_port.
+-- A tour of eventloom_router; `make demo-router` runs it. It needs two more servers, in the psql variables
+-- east_host, east_port, west_host and west_port. Each has a login role "router" and a role "shop_owner".
 \set SHOW_CONTEXT never
 CREATE EXTENSION eventloom_router CASCADE;
 
@@ -22,11 +22,17 @@ CALL eventloom_router.provision_tenant('initech', 'west');
 SELECT tenant, stream, tenant_offset
 FROM eventloom_router.append(eventloom.set_tenant('acme'), 'order-1', 'no_stream', 'place-1', '{"type": "OrderPlaced"}');
 
--- One migration reaches every database, and those that are created later.
+-- One migration reaches every database, and those that are created later. It starts as a superuser.
+-- A handler runs as the role that registered it, and only an ordinary role is confined to the tenant.
 SELECT tenant, database, outcome FROM eventloom_router.migrate('orders', $$
+    GRANT eventloom_admin TO shop_owner;
+    GRANT CREATE ON SCHEMA public TO shop_owner;
+    SET LOCAL ROLE shop_owner;
     CREATE TABLE orders (tenant text, id text, PRIMARY KEY (tenant, id));
-    ALTER TABLE orders OWNER TO eventloom_admin;
-    SELECT eventloom.protect_table('orders')$$);
+    SELECT eventloom.protect_table('orders');
+    CREATE FUNCTION add_order(e eventloom.envelope) RETURNS void
+        BEGIN ATOMIC INSERT INTO orders VALUES (e.tenant, e.stream); END;
+    SELECT eventloom.create_projection('orders', 1, 'add_order', types => '{OrderPlaced}')$$);
 
 -- acme moves to a database of its own. Its writers need not stop.
 CALL eventloom_router.move_tenant('acme', server => 'west');

@@ -1,3 +1,7 @@
+-- Installation and update both come here before they name anything without its schema. The server's own path for a
+-- script includes schema eventloom, where an overload would beat a built-in. It restores the caller's path at the end.
+SET LOCAL search_path = pg_catalog, pg_temp;
+
 -- Refuses a session that still has the library of 0.1.0, which lacks this entry point.
 DO $$
 BEGIN

@@ -78,8 +78,8 @@ CREATE OR REPLACE FUNCTION eventloom_router._pull_decision(tenant text, database
 $$;
 
 -- Removes a batch of one old copy, or all of it if it is a database. Returns false if there is none left.
-CREATE OR REPLACE FUNCTION eventloom_router._discard_step(tenant text) RETURNS boolean
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION eventloom_router._discard_copy(tenant text) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     copy eventloom_router.databases;
@@ -116,6 +116,12 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION eventloom_router._discard_step(tenant text) RETURNS boolean
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._require_own_transaction();
+    SELECT eventloom_router._discard_copy(tenant);
+$$;
+
 CREATE OR REPLACE PROCEDURE eventloom_router.delete_old_copies(tenant text)
     LANGUAGE plpgsql AS $$
 BEGIN
@@ -133,8 +139,10 @@ CREATE OR REPLACE FUNCTION eventloom_router._begin_deletion(tenant text) RETURNS
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    placement eventloom_router.placements := eventloom_router._lock_placement(tenant, '{provisioning, placed, deleting}');
+    placement eventloom_router.placements;
 BEGIN
+    PERFORM eventloom_router._require_own_transaction();
+    placement := eventloom_router._lock_placement(tenant, '{provisioning, placed, deleting}');
     IF EXISTS (SELECT FROM eventloom_router.moves m WHERE m.tenant = tenant) THEN
         RAISE SQLSTATE 'LM009' USING
             MESSAGE = format('tenant "%s" cannot be deleted: it is being moved', tenant),
@@ -160,8 +168,9 @@ CREATE OR REPLACE FUNCTION eventloom_router._deletion_step(tenant text) RETURNS 
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
+    PERFORM eventloom_router._require_own_transaction();
     PERFORM eventloom_router._lock_placement(tenant, '{deleting}'), eventloom._require_decision_to_delete(tenant);
-    IF eventloom_router._discard_step(tenant) THEN
+    IF eventloom_router._discard_copy(tenant) THEN
         RETURN true;
     END IF;
     DELETE FROM eventloom_router.placements p WHERE p.tenant = tenant;

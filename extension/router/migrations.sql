@@ -1,6 +1,87 @@
 -- The migration coordinator. Each database records a migration in the transaction that applies
 -- it, so whatever happens to the router, none is applied twice.
 
+-- The remote command that records a migration and runs it. It is sent whole, because 0.1.0's _apply_migration has one
+-- search_path for itself and for the statements. They get the database's, less pg_catalog, which is then searched first.
+-- It leaves a report in a setting: whether they ran, the projections before, and whose overloads they could have met.
+CREATE OR REPLACE FUNCTION eventloom_router._migration_command(name text, statements text) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('DO %L', format($command$
+        DECLARE
+            migration CONSTANT text := %L;
+            statements CONSTANT text := %L;
+            path text;
+            schemas name[];
+            report text := '{"applied": false}';
+        BEGIN
+            INSERT INTO eventloom.migrations VALUES (migration, eventloom._migration_digest(statements)) ON CONFLICT DO NOTHING;
+            IF FOUND THEN
+                SELECT coalesce(string_agg(part[1], ', ' ORDER BY n), '') INTO path
+                FROM pg_settings s, regexp_matches(s.reset_val, '(?:"[^"]*")+|[^,[:space:]]+', 'g') WITH ORDINALITY m (part, n)
+                WHERE s.name = 'search_path' AND lower(part[1] COLLATE "C") <> 'pg_catalog' AND part[1] <> '"pg_catalog"';
+                PERFORM set_config('search_path', path, true);
+                schemas := pg_catalog.current_schemas(false);
+                SET LOCAL search_path = pg_catalog, pg_temp;
+
+                report := jsonb_build_object('applied', true,
+                    'projections', ARRAY(SELECT jsonb_build_array(p.name, p.version) FROM eventloom.projections p),
+                    'overloaders', ARRAY(
+                        SELECT DISTINCT r.rolname
+                        FROM (SELECT p.pronamespace, p.proowner FROM pg_proc p
+                              WHERE p.pronamespace <> 'pg_catalog'::regnamespace AND EXISTS (
+                                  SELECT FROM pg_proc b WHERE (b.proname, b.pronamespace) = (p.proname, 'pg_catalog'::regnamespace))
+                              UNION ALL
+                              SELECT o.oprnamespace, o.oprowner FROM pg_operator o) o (schema, owner)
+                        JOIN pg_namespace n ON n.oid = o.schema AND n.nspname = ANY (schemas)
+                        JOIN pg_roles r ON r.oid = o.owner AND NOT r.rolsuper));
+                PERFORM set_config('search_path', path, true);
+                EXECUTE statements;
+            ELSE
+                -- It is recorded, so this only compares the statements.
+                PERFORM eventloom._apply_migration(migration, statements);
+            END IF;
+            PERFORM pg_catalog.set_config('eventloom_router.report', report, false);
+        END$command$, name, statements))
+$$;
+
+-- False if it had been applied. dblink passes on no warnings, so this asks for their causes once the migration has
+-- committed, and raises them here.
+CREATE OR REPLACE FUNCTION eventloom_router._apply_migration(migration eventloom_router.migrations, database text) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    report jsonb;
+    projection jsonb;
+BEGIN
+    SELECT q::jsonb INTO report FROM eventloom_router._query_database(database, true,
+        ARRAY[eventloom_router._migration_command(migration.name, migration.statements), 'COMMIT',
+              eventloom_router._settings_command(), 'BEGIN ISOLATION LEVEL READ COMMITTED'],
+        $query$
+        SELECT report || jsonb_build_object('unconfined', ARRAY(
+            SELECT jsonb_build_object('name', p.name, 'version', p.version, 'role', r.rolname)
+            FROM eventloom.projections p JOIN pg_roles r ON r.oid = p.owner
+            WHERE p.handler IS NOT NULL AND (r.rolsuper OR r.rolbypassrls)
+              AND jsonb_build_array(p.name, p.version) NOT IN (SELECT jsonb_array_elements(report -> 'projections'))))
+        FROM CAST(current_setting('eventloom_router.report') AS jsonb) report$query$) q;
+    IF NOT (report -> 'applied')::boolean THEN
+        RETURN false;
+    END IF;
+
+    FOR projection IN SELECT jsonb_array_elements(report -> 'unconfined') LOOP
+        RAISE WARNING 'in database "%", the handler of projection "%" version % runs as "%", which bypasses row-level security',
+            database, projection ->> 'name', projection ->> 'version', projection ->> 'role'
+            USING DETAIL = 'Its statements reach the rows of every tenant.',
+                  HINT = 'Drop the projection, and create it again after SET LOCAL ROLE to an ordinary role.';
+    END LOOP;
+    IF report -> 'overloaders' <> '[]' THEN
+        RAISE WARNING 'in database "%", migration "%" ran with other roles'' overloads on its search_path', database, migration.name
+            USING DETAIL = format('The roles are %s. A name without a schema may have run their code as a superuser.',
+                                  report -> 'overloaders'),
+                  HINT = 'Begin migrations with SET LOCAL search_path = pg_catalog, and name the schema of everything else.';
+    END IF;
+    RETURN true;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom_router._migrate_database(migration eventloom_router.migrations, database text)
     RETURNS eventloom_router.migration_results
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -21,8 +102,7 @@ BEGIN
             RAISE object_not_in_prerequisite_state USING
                 MESSAGE = format('the earlier migration "%s" has not been applied', missing);
         END IF;
-        result.outcome := CASE WHEN eventloom_router._call(database, '_apply_migration', migration.name, migration.statements)::boolean
-                               THEN 'applied' ELSE 'already applied' END;
+        result.outcome := CASE WHEN eventloom_router._apply_migration(migration, database) THEN 'applied' ELSE 'already applied' END;
     EXCEPTION WHEN OTHERS OR query_canceled OR assert_failure THEN
         GET STACKED DIAGNOSTICS result.message = PG_EXCEPTION_CONTEXT;
         -- A timeout in the database is its failure; a cancel here ends the run.

@@ -113,6 +113,7 @@ DECLARE
     before eventloom_router.moves;
     chunk jsonb;
 BEGIN
+    PERFORM eventloom_router._require_own_transaction();
     PERFORM eventloom_router._lock_placement(tenant), set_config('synchronous_commit', 'on', true);
     SELECT * INTO move FROM eventloom_router.moves m WHERE m.tenant = tenant;
     IF NOT FOUND THEN
@@ -240,7 +241,7 @@ $$;
 CREATE OR REPLACE PROCEDURE eventloom_router.spread_tenants(shard text, onto text[], leave_protected_rows boolean DEFAULT false)
     LANGUAGE plpgsql AS $$
 DECLARE
-    planned record;
+    planned pg_catalog.record;
 BEGIN
     FOR planned IN SELECT * FROM eventloom_router._planned_moves(shard, onto) LOOP
         CALL eventloom_router.move_tenant(planned.tenant, planned.target, NULL, leave_protected_rows);

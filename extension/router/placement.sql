@@ -1,6 +1,19 @@
 -- New shards and tenants. A placement is committed before anything is made for it, so that a
 -- rerun finds it. Procedures that commit can be neither SECURITY DEFINER nor pin search_path.
 
+-- A step acts in another database, where a rollback here undoes nothing, so what it acts on must be committed.
+-- The procedures see to that with COMMIT. Administrators can call the steps without them.
+CREATE OR REPLACE FUNCTION eventloom_router._require_own_transaction() RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
+        RAISE active_sql_transaction USING
+            MESSAGE = 'a step of the router''s administration cannot follow a write in the same transaction',
+            HINT = 'Call the public procedure, outside a transaction block.';
+    END IF;
+END
+$$;
+
 -- Raises LM005 unless the tenant is placed. The lock keeps other administration of the tenant waiting.
 CREATE OR REPLACE FUNCTION eventloom_router._lock_placement(tenant text, states text[] DEFAULT '{placed}')
     RETURNS eventloom_router.placements
@@ -135,7 +148,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._reserve_tenant(tenant text, dedicat
 DECLARE
     placed eventloom_router.databases;
 BEGIN
-    PERFORM eventloom._check_name(tenant, 'tenant', 128);
+    PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._check_given(dedicated, 'dedicated');
     SELECT d.* INTO placed FROM eventloom_router.placements p JOIN eventloom_router.databases d USING (database)
     WHERE p.tenant = tenant;
     IF FOUND THEN
@@ -159,8 +172,10 @@ CREATE OR REPLACE FUNCTION eventloom_router._finish_tenant(tenant text) RETURNS 
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    placement eventloom_router.placements := eventloom_router._lock_placement(tenant, '{provisioning, placed}');
+    placement eventloom_router.placements;
 BEGIN
+    PERFORM eventloom_router._require_own_transaction();
+    placement := eventloom_router._lock_placement(tenant, '{provisioning, placed}');
     IF placement.state = 'provisioning' THEN
         PERFORM eventloom_router._prepare_database(d.database)
         FROM eventloom_router.databases d WHERE d.database = placement.database AND NOT d.prepared;

@@ -15,31 +15,38 @@
 
 PG_FUNCTION_INFO_V1(eventloom_remote);
 
+#define MAX_ARGUMENTS 4
+
 typedef struct Conversation
 {
-	const Argument *arguments;
+	Statement *statement;
+	Argument arguments[MAX_ARGUMENTS + 1];
 	Rows rows;
 } Conversation;
 
 static void
 converse(void *state)
 {
-	static Statement query = {"SELECT * FROM eventloom_router._converse($1, $2, $3)"};
 	Conversation *conversation = state;
 
-	privileged_rows(&query, conversation->arguments, call_add_row, &conversation->rows);
+	privileged_rows(conversation->statement, conversation->arguments, call_add_row,
+					&conversation->rows);
 }
 
-/* _remote(connection, commands, query) */
+/* _remote(server, address, commands, query). 0.1.0 has a connection string for the first two. */
 Datum
 eventloom_remote(PG_FUNCTION_ARGS)
 {
+	static Statement query = {"SELECT * FROM eventloom_router._converse($1, $2, $3, $4)"};
+	static Statement old_query = {"SELECT * FROM eventloom_router._converse($1, $2, $3)"};
 	static Statement hang_up = {"SELECT eventloom_router._hang_up() IS NULL"};
-	Conversation conversation = {ARGUMENTS({TEXTOID, PG_GETARG_DATUM(0), PG_ARGISNULL(0)},
-										   {TEXTARRAYOID, PG_GETARG_DATUM(1), PG_ARGISNULL(1)},
-										   {TEXTOID, PG_GETARG_DATUM(2), PG_ARGISNULL(2)})};
+	int count = Min(PG_NARGS(), MAX_ARGUMENTS);
+	Conversation conversation = {count == MAX_ARGUMENTS ? &query : &old_query};
 	ErrorData *error;
 
+	for (int i = 0; i < count; i++)
+		conversation.arguments[i] =
+			(Argument){i == count - 2 ? TEXTARRAYOID : TEXTOID, PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
 	call_begin_rows(&conversation.rows, fcinfo, 1);
 	error = subtransaction_try(converse, &conversation);
 

@@ -1,69 +1,35 @@
 -- Administration of other databases, through dblink. Each call has a connection of its own, so
 -- none with these rights stays open in a session. dblink takes no parameters: pass values with %L.
 
--- The mapping for a role, or else for PUBLIC.
-CREATE OR REPLACE FUNCTION eventloom_router._credentials(server text, role name) RETURNS TABLE (option text, value text)
-    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    options text[];
-BEGIN
-    SELECT m.umoptions INTO options
-    FROM pg_user_mapping m JOIN pg_foreign_server s ON s.oid = m.umserver
-    WHERE s.srvname::text = server AND m.umuser IN (to_regrole(role), 0) ORDER BY m.umuser DESC LIMIT 1;
-    IF NOT FOUND THEN
-        RAISE undefined_object USING
-            MESSAGE = format('there is no server "%s" with a user mapping for %s', server, role),
-            HINT = 'Use CREATE SERVER with dblink_fdw, then CREATE USER MAPPING for eventloom_admin and eventloom_service.';
-    END IF;
-    RETURN QUERY SELECT * FROM pg_options_to_table(options);
-END
-$$;
-
-CREATE OR REPLACE FUNCTION eventloom_router._connection_option(option text, value text) RETURNS text
-    LANGUAGE sql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
-    SELECT format('%s=''%s''', option, regexp_replace(value, E'[\\\\'']', E'\\\\\\&', 'g'))
-$$;
-
--- A connection string without credentials. Without a dbname it leads to the server's own.
-CREATE OR REPLACE FUNCTION eventloom_router._address(server text, dbname text, timeout_seconds integer) RETURNS text
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    -- Of two values for one option, libpq takes the later.
-    SELECT concat_ws(' ',
-        format('fallback_application_name=eventloom_router connect_timeout=%1$s keepalives_idle=%1$s '
-               'keepalives_interval=2 keepalives_count=3', timeout_seconds),
-        (SELECT string_agg(eventloom_router._connection_option(o.option_name, o.option_value), ' ')
-         FROM pg_foreign_server s, pg_options_to_table(s.srvoptions) o WHERE s.srvname::text = server),
-        eventloom_router._connection_option('dbname', dbname))
-$$;
-
-CREATE OR REPLACE FUNCTION eventloom_router._administrator(server text, dbname text) RETURNS text
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT concat_ws(' ', eventloom_router._address(s.server, dbname, s.timeout_seconds),
-                     (SELECT string_agg(eventloom_router._connection_option(c.option, c.value), ' ')
-                      FROM eventloom_router._credentials(s.server, 'eventloom_admin') c))
-    FROM eventloom_router.servers s WHERE s.server = _administrator.server
-$$;
-
--- dblink's waiting calls cannot be cancelled before PostgreSQL 17, so this uses its asynchronous
--- ones. These functions are bound to dblink when they are created, whichever schema it is in.
-CREATE OR REPLACE FUNCTION eventloom_router._connect(connection text) RETURNS text
-    LANGUAGE sql RETURN dblink_connect('eventloom_router', connection);
+-- dblink's waiting calls cannot be cancelled before PostgreSQL 17, so this uses its asynchronous ones.
+-- They are declared again here, because other roles may be able to put overloads into dblink's schema.
+CREATE OR REPLACE FUNCTION eventloom_router._dblink_send_query(text, text) RETURNS integer
+    LANGUAGE c STRICT AS '$libdir/dblink', 'dblink_send_query';
+CREATE OR REPLACE FUNCTION eventloom_router._dblink_is_busy(text) RETURNS integer
+    LANGUAGE c STRICT AS '$libdir/dblink', 'dblink_is_busy';
+CREATE OR REPLACE FUNCTION eventloom_router._dblink_get_result(text) RETURNS SETOF record
+    LANGUAGE c STRICT AS '$libdir/dblink', 'dblink_get_result';
+CREATE OR REPLACE FUNCTION eventloom_router._dblink_get_connections() RETURNS text[]
+    LANGUAGE c AS '$libdir/dblink', 'dblink_get_connections';
+CREATE OR REPLACE FUNCTION eventloom_router._dblink_disconnect(text) RETURNS text
+    LANGUAGE c STRICT AS '$libdir/dblink', 'dblink_disconnect';
 
 CREATE OR REPLACE FUNCTION eventloom_router._send(statement text) RETURNS boolean
-    LANGUAGE sql RETURN dblink_send_query('eventloom_router', statement) = 1;
+    LANGUAGE sql RETURN eventloom_router._dblink_send_query('eventloom_router', statement) = 1;
 
 CREATE OR REPLACE FUNCTION eventloom_router._is_busy() RETURNS boolean
-    LANGUAGE sql RETURN dblink_is_busy('eventloom_router') = 1;
+    LANGUAGE sql RETURN eventloom_router._dblink_is_busy('eventloom_router') = 1;
 
 CREATE OR REPLACE FUNCTION eventloom_router._result() RETURNS SETOF text
     LANGUAGE sql
 BEGIN ATOMIC
-    SELECT value FROM dblink_get_result('eventloom_router') AS remote (value text);
+    SELECT value FROM eventloom_router._dblink_get_result('eventloom_router') AS remote (value text);
 END;
 
 CREATE OR REPLACE FUNCTION eventloom_router._hang_up() RETURNS text
     LANGUAGE sql
-    RETURN CASE WHEN 'eventloom_router' = ANY (dblink_get_connections()) THEN dblink_disconnect('eventloom_router') END;
+    RETURN CASE WHEN 'eventloom_router' = ANY (eventloom_router._dblink_get_connections())
+                THEN eventloom_router._dblink_disconnect('eventloom_router') END;
 
 CREATE OR REPLACE FUNCTION eventloom_router._exchange(statement text) RETURNS SETOF text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -86,17 +52,16 @@ END
 $$;
 
 -- Runs commands, then a query of one column, in one durable transaction. Without a query, there is no transaction.
-CREATE OR REPLACE FUNCTION eventloom_router._converse(connection text, commands text[], query text) RETURNS SETOF text
+CREATE OR REPLACE FUNCTION eventloom_router._converse(server text, address text, commands text[], query text)
+    RETURNS SETOF text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     command text;
     fetched bigint := 1000;
 BEGIN
-    PERFORM eventloom_router._connect(eventloom._check_name(connection, 'connection', 65536));
-    -- The second setting makes the other side stop when this one hangs up.
-    PERFORM eventloom_router._exchange(
-        'SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM (VALUES (''synchronous_commit'', ''on''), '
-        '(''client_connection_check_interval'', ''500''), (''client_min_messages'', ''warning'')) s (name, value)');
+    PERFORM eventloom_router._credentials(server, 'eventloom_admin');
+    PERFORM eventloom_router._connect_administrator(server, eventloom._check_name(address, 'address', 65536));
+    PERFORM eventloom_router._exchange(eventloom_router._settings_command());
     IF query IS NOT NULL THEN
         commands := ARRAY['BEGIN ISOLATION LEVEL READ COMMITTED'] || commands || ('DECLARE answer NO SCROLL CURSOR FOR ' || query);
     END IF;
@@ -114,18 +79,21 @@ END
 $$;
 
 -- _converse, then _hang_up, whatever happens. A second cancel could break into a handler in PL/pgSQL.
-CREATE OR REPLACE FUNCTION eventloom_router._remote(connection text, commands text[], query text) RETURNS SETOF text
+CREATE OR REPLACE FUNCTION eventloom_router._remote(server text, address text, commands text[], query text)
+    RETURNS SETOF text
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_remote';
 
 -- In the server's own database.
 CREATE OR REPLACE FUNCTION eventloom_router._command_server(server text, command text) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT count(*) FROM eventloom_router._remote(eventloom_router._administrator(server, NULL), ARRAY[command], NULL)
+    SELECT count(*) FROM eventloom_router._remote(
+        server, eventloom_router._administrative_address(server, NULL, false), ARRAY[command], NULL)
 $$;
 
 CREATE OR REPLACE FUNCTION eventloom_router._query_server(server text, query text) RETURNS SETOF text
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT * FROM eventloom_router._remote(eventloom_router._administrator(server, NULL), '{}', query)
+    SELECT * FROM eventloom_router._remote(
+        server, eventloom_router._administrative_address(server, NULL, false), '{}', query)
 $$;
 
 -- The protocols that this router can speak: see eventloom._router_protocols().
@@ -152,12 +120,25 @@ CREATE OR REPLACE FUNCTION eventloom_router._protocol_check() RETURNS text
         END $check$ $command$, eventloom_router._protocols())
 $$;
 
+CREATE OR REPLACE FUNCTION eventloom_router._query_database(database text, own_path boolean, commands text[], query text)
+    RETURNS SETOF text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target eventloom_router.databases;
+BEGIN
+    SELECT * INTO target FROM eventloom_router.databases d WHERE d.database = _query_database.database;
+    IF NOT FOUND THEN
+        RAISE undefined_object USING MESSAGE = format('database "%s" is not known to the router', database);
+    END IF;
+    RETURN QUERY SELECT * FROM eventloom_router._remote(
+        target.server, eventloom_router._administrative_address(target.server, target.dbname, own_path),
+        eventloom_router._protocol_check() || commands, query);
+END
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom_router._query(database text, query text, after text[] DEFAULT '{}') RETURNS SETOF text
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT * FROM eventloom_router._remote(
-        (SELECT eventloom_router._administrator(d.server, d.dbname)
-         FROM eventloom_router.databases d WHERE d.database = _query.database),
-        eventloom_router._protocol_check() || after, query)
+    SELECT * FROM eventloom_router._query_database(database, false, after, query)
 $$;
 
 -- Calls a function of eventloom's that returns one value. NULL arguments are passed as NULL.

@@ -1,3 +1,7 @@
+-- The server's own path for this script includes the schemas of dblink and PL/Proxy, usually public, where another
+-- role's overload would beat a built-in. It restores the caller's path at the end.
+SET LOCAL search_path = pg_catalog, pg_temp;
+
 -- The router's routines call eventloom's internal ones in this database, so that extension must be as new.
 DO $$
 BEGIN

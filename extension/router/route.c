@@ -8,7 +8,10 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_foreign_server.h"
+#include "foreign/foreign.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/timeout.h"
@@ -31,12 +34,31 @@ typedef struct Call
 	void *state;
 } Call;
 
+/*
+ * If a cluster has no foreign server, PL/Proxy asks functions in schema "plproxy"
+ * about it. The database's owner can create those, and they would get our rights.
+ * A route can outlive its server, so the server is locked for the call.
+ */
+static Oid
+lock_cluster(const char *cluster)
+{
+	Oid server = get_foreign_server_oid(cluster, true);
+
+	if (OidIsValid(server))
+		LockDatabaseObject(ForeignServerRelationId, server, 0, AccessShareLock);
+	if (!OidIsValid(server) || get_foreign_server_oid(cluster, true) != server)
+		elog(ERROR, "foreign server \"%s\" does not exist", cluster);
+	return server;
+}
+
 static void
 run_call(void *state)
 {
 	Call *call = state;
+	Oid server = lock_cluster(TextDatumGetCString(call->arguments[0].value));
 
 	privileged_rows(call->statement, call->arguments, call->callback, call->state);
+	UnlockDatabaseObject(ForeignServerRelationId, server, 0, AccessShareLock);
 }
 
 /*

@@ -36,7 +36,7 @@ typedef struct Proxy
 	Oid types[MAX_ARGUMENTS];
 	int tenant_position;
 	int timeout_position; /* -1 unless it waits on purpose */
-	Statement statement;  /* calls the PL/Proxy function behind it */
+	Statement statement;  /* calls the internal function behind it */
 } Proxy;
 
 static Proxy

@@ -1,5 +1,5 @@
 -- The data functions. Each is eventloom's own signature on a C function (routed_functions.c) that checks
--- role and scope, and passes the call to the PL/Proxy function of the same name with "_" in front.
+-- role and scope, and passes the call to the function of the same name with "_" in front. That one calls PL/Proxy.
 
 CREATE OR REPLACE FUNCTION eventloom_router._route(tenant text, OUT cluster text, OUT timeout_seconds integer, OUT switching boolean)
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
@@ -32,29 +32,43 @@ FROM (VALUES
     ('local', '{claim_tenant, release_claim}')) f (routing, names);
 
 -- Makes the routed form of each. Arguments are passed by name, so a later release there may have more.
+--
+-- PL/Proxy casts each argument to its type there, and names a type of pg_catalog without the schema, so the remote
+-- search_path would choose it. No setting can be sent through a pooler. Hence all arguments travel as a string type
+-- that every database has in another schema, and are cast from that.
 CREATE OR REPLACE FUNCTION eventloom_router._define_routed_functions() RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    carrier CONSTANT text := 'information_schema.character_data';
     routed record;
 BEGIN
     FOR routed IN
         SELECT p.proname, p.proretset, p.prorows, f.routing, obj_description(p.oid, 'pg_proc') AS description,
                pg_get_function_arguments(p.oid) AS arguments, pg_get_function_identity_arguments(p.oid) AS identity,
-               pg_get_function_result(p.oid) AS result, a.types, a.passed
+               pg_get_function_result(p.oid) AS result, a.*
         FROM eventloom_router._data_functions f
         JOIN pg_proc p ON p.proname = f.name AND p.pronamespace = 'eventloom'::regnamespace,
-        -- The proxy's arguments are the cluster, the tenant, then the others.
-        LATERAL (SELECT string_agg(', ' || replace(format_type(type, NULL), 'anycompatible', 'text'), '' ORDER BY n) AS types,
-                        string_agg(format('%I => $%s, ', name, n + 2), '' ORDER BY n) AS passed
-                 FROM (SELECT type, p.proargnames[place] AS name, row_number() OVER (ORDER BY place) AS n
+        -- The arguments of the two inner functions are the cluster, the tenant, then the others.
+        LATERAL (SELECT string_agg(', ' || type, '' ORDER BY n) AS types, string_agg(', ' || carrier, '') AS carriers,
+                        string_agg(format(', $%s::text::%s', n, carrier), '' ORDER BY n) AS packed,
+                        string_agg(format('%I => $%s::pg_catalog.text::%s, ', name, n, type), '' ORDER BY n) AS passed
+                 FROM (SELECT format('%s.%I', t.typnamespace::regnamespace, replace(t.typname, 'anycompatible', 'text')) AS type,
+                              p.proargnames[place] AS name, 2 + row_number() OVER (ORDER BY place) AS n
                        FROM unnest(p.proargtypes::oid[]) WITH ORDINALITY each_argument (type, place)
+                       JOIN pg_type t ON t.oid = each_argument.type
                        WHERE p.proargnames[place] <> 'tenant') others) a
         WHERE f.routing <> 'local'
     LOOP
-        EXECUTE format('CREATE OR REPLACE FUNCTION eventloom_router.%I(text, text%s) RETURNS %s LANGUAGE plproxy AS %L',
-            '_' || routed.proname, routed.types, routed.result,
-            format('CLUSTER pg_catalog.text($1); RUN ON 0; SELECT * FROM eventloom.%I(%stenant => eventloom.set_tenant($2));',
+        EXECUTE format('CREATE OR REPLACE FUNCTION eventloom_router.%I(text, %s%s) RETURNS %s LANGUAGE plproxy AS %L',
+            '_proxy_' || routed.proname, carrier, routed.carriers, routed.result,
+            format('CLUSTER pg_catalog.text($1); RUN ON 0; '
+                   'SELECT * FROM eventloom.%I(%stenant => eventloom.set_tenant($2::pg_catalog.text));',
                    routed.proname, routed.passed));
+        -- The planner inlines this one. If it returns a set, it must be declared STABLE for that.
+        EXECUTE format('CREATE OR REPLACE FUNCTION eventloom_router.%I(text, text%s) RETURNS %s LANGUAGE sql %s
+                        BEGIN ATOMIC SELECT %s eventloom_router.%I($1, $2::%s%s); END',
+            '_' || routed.proname, routed.types, routed.result, CASE WHEN routed.proretset THEN 'STABLE' END,
+            CASE WHEN routed.proretset THEN '* FROM' END, '_proxy_' || routed.proname, carrier, routed.packed);
         EXECUTE format('CREATE OR REPLACE FUNCTION eventloom_router.%I(%s) RETURNS %s LANGUAGE c %s AS %L, %L',
             routed.proname, routed.arguments, routed.result, CASE WHEN routed.proretset THEN 'ROWS ' || routed.prorows END,
             'MODULE_PATHNAME', 'eventloom_route_' || routed.routing);

@@ -1,9 +1,9 @@
 # The companion extension. It shares eventloom's library, and takes its version from eventloom.control.
 
 # The install script is these files, in this order. The update repeats the routines.
-ROUTER_ROUTINES = remote servers routed_functions migrations placement moves administration grants
+ROUTER_ROUTINES = connections remote servers routed_functions migrations placement moves administration retired grants
 ROUTER_INSTALL = preamble requirements tables $(ROUTER_ROUTINES)
-ROUTER_UPDATE = update_preamble requirements from_0.1.0 $(ROUTER_ROUTINES)
+ROUTER_UPDATE = update_preamble requirements from_0.1.0 $(ROUTER_ROUTINES) repairs_0.1.0
 
 router_script = extension/router/eventloom_router
 DATA_built += $(router_script)--$(EXTVERSION).sql $(router_script)--0.1.0--$(EXTVERSION).sql $(router_script).control

@@ -15,28 +15,13 @@ BEGIN
     FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = _define_cluster.database;
 
     -- Altered, not replaced: sessions keep what they know of it by name.
-    EXECUTE format('CREATE SERVER IF NOT EXISTS %I FOREIGN DATA WRAPPER plproxy
-                    OPTIONS (p0 '''', connection_lifetime ''600'')', cluster);
+    IF NOT EXISTS (SELECT FROM pg_foreign_server s WHERE s.srvname = cluster) THEN
+        EXECUTE format('CREATE SERVER %I FOREIGN DATA WRAPPER plproxy OPTIONS (p0 '''', connection_lifetime ''600'')', cluster);
+    END IF;
     EXECUTE format('ALTER SERVER %I OPTIONS (SET p0 %L)', cluster,
                    eventloom_router._address(coalesce(target.pooler, target.server), target.dbname, target.timeout_seconds));
     EXECUTE format('DROP USER MAPPING IF EXISTS FOR PUBLIC SERVER %I', cluster);
-    PERFORM eventloom_router._copy_mapping(target.server, cluster);
-END
-$$;
-
--- Only a server's owner can see the options of its mapping for PUBLIC. An error would quote the statement.
-CREATE OR REPLACE FUNCTION eventloom_router._copy_mapping(server text, cluster text) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    options text := (SELECT string_agg(format('%I %L', c.option, c.value), ', ')
-                     FROM eventloom_router._credentials(server, 'eventloom_service') c
-                     WHERE c.option IN ('user', 'password'));
-BEGIN
-    BEGIN
-        EXECUTE format('CREATE USER MAPPING FOR PUBLIC SERVER %I OPTIONS (%s)', cluster, options);
-    EXCEPTION WHEN OTHERS OR query_canceled THEN
-        RAISE USING ERRCODE = SQLSTATE, MESSAGE = format('could not copy the user mapping of server "%s"', server);
-    END;
+    PERFORM eventloom_router._service_role(target.server), eventloom_router._copy_mapping(target.server, cluster);
 END
 $$;
 
@@ -137,14 +122,20 @@ DECLARE
     target record;
     migration eventloom_router.migrations;
     result eventloom_router.migration_results;
+    is_template boolean;
 BEGIN
     -- A migration that comes meanwhile must not pass this database by.
     LOCK eventloom_router.migrations IN SHARE MODE;
     SELECT d.*, s.connections_per_database, eventloom_router._service_role(s.server) AS role INTO target
     FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = database;
 
-    IF NOT EXISTS (SELECT FROM eventloom_router._query_server(target.server,
-                       format('SELECT 1 FROM pg_catalog.pg_database WHERE datname = %L', target.dbname))) THEN
+    SELECT q::boolean INTO is_template FROM eventloom_router._query_server(target.server,
+        format('SELECT datistemplate FROM pg_catalog.pg_database WHERE datname = %L', target.dbname)) q;
+    IF is_template THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('database "%s" is a template, and cannot hold tenants', target.dbname),
+            DETAIL = 'Every database made from it would have their events.';
+    ELSIF is_template IS NULL THEN
         -- With a limit of 0, only superusers can connect until the rights are in place.
         PERFORM eventloom_router._command_server(target.server,
             format('CREATE DATABASE %I CONNECTION LIMIT %s', target.dbname, CASE WHEN target.dedicated_to IS NULL THEN -1 ELSE 0 END));

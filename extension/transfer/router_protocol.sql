@@ -10,7 +10,7 @@ CREATE OR REPLACE FUNCTION eventloom._migration_digest(statements text) RETURNS 
     LANGUAGE sql STABLE STRICT
     RETURN sha256(convert_to(btrim(replace(statements, E'\r', ''), E' \n\t;'), 'UTF8'));
 
--- False if it had been applied. The migration runs with the database's own search_path.
+-- False if it had been applied. The statements run with the caller's search_path, so this cannot pin it.
 CREATE OR REPLACE FUNCTION eventloom._apply_migration(name text, statements text) RETURNS boolean
     LANGUAGE plpgsql AS $$
 BEGIN
@@ -19,7 +19,8 @@ BEGIN
         EXECUTE statements;
         RETURN true;
     ELSIF EXISTS (SELECT FROM eventloom.migrations m
-                  WHERE m.name = _apply_migration.name AND m.digest <> eventloom._migration_digest(statements)) THEN
+                  WHERE m.name OPERATOR(pg_catalog.=) _apply_migration.name
+                    AND m.digest OPERATOR(pg_catalog.<>) eventloom._migration_digest(statements)) THEN
         RAISE duplicate_object USING MESSAGE = pg_catalog.format('migration "%s" has been applied with other statements', name);
     END IF;
     RETURN false;

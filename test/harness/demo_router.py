@@ -14,7 +14,7 @@ def main() -> int:
             Server(listen_addresses="") as west:
         variables = []
         for name, server in (("east", east), ("west", west)):
-            server.postgres.execute("CREATE ROLE router LOGIN")
+            server.postgres.execute("CREATE ROLE router LOGIN; CREATE ROLE shop_owner")
             variables += [f"--set={name}_host={server.host}", f"--set={name}_port={server.port}"]
         return echo_script(home.create_database("routing", extension=False),
                            ROOT / "docs/examples/router.sql", *variables)

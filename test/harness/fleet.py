@@ -13,6 +13,14 @@ from .server import Server
 ADMINISTRATOR, SERVICE = "router_admin", "router_service"
 PASSWORDS = {ADMINISTRATOR: r"ad min's \pass", SERVICE: r"ser vice's \pass"}
 
+# An ordinary role on each target server, for the tables and projections that migrations create.
+OWNER = "schema_owner"
+
+
+def as_owner(statements: str) -> str:
+    """A migration that runs the statements as that role."""
+    return f"GRANT CREATE ON SCHEMA public TO {OWNER}; SET LOCAL ROLE {OWNER}; {statements}"
+
 
 def router_is_available() -> bool:
     return all(install().has_extension(name) for name in ("plproxy", "dblink"))
@@ -29,6 +37,8 @@ def target_server(**settings: Any) -> Server:
     for role, kind in ((ADMINISTRATOR, "SUPERUSER"), (SERVICE, "NOSUPERUSER")):
         server.postgres.execute(sql.SQL("CREATE ROLE {} LOGIN {} PASSWORD {}").format(
             sql.Identifier(role), sql.SQL(kind), PASSWORDS[role]))
+    server.postgres.execute(
+        f"CREATE ROLE eventloom_admin; CREATE ROLE {OWNER} IN ROLE eventloom_admin")
     return server
 
 

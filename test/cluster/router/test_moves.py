@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from harness import raises_sqlstate, wait_until
+from harness.fleet import as_owner
 
 from .calls import append, exists, exported, fill, head, state
 
@@ -235,12 +236,12 @@ def test_a_suspended_tenant_stays_suspended(fleet, shards):
 @pytest.mark.slow
 def test_protected_rows_stay_behind_only_by_consent(fleet, shards):
     one, two = shards
-    fleet.router.execute("SELECT eventloom_router.migrate('counts', %s)", ["""
+    fleet.router.execute("SELECT eventloom_router.migrate('counts', %s)", [as_owner("""
         CREATE TABLE seen (tenant text, n bigint, PRIMARY KEY (tenant, n));
         SELECT eventloom.protect_table('seen');
         CREATE FUNCTION see(e eventloom.envelope) RETURNS void
             BEGIN ATOMIC INSERT INTO seen VALUES (e.tenant, e.tenant_offset); END;
-        SELECT eventloom.create_projection('seen', 1, 'see')"""])
+        SELECT eventloom.create_projection('seen', 1, 'see')""")])
     one.execute("CALL eventloom.run_projections()")
     with raises_sqlstate("LM009", "public.seen"):
         move(fleet, "two")

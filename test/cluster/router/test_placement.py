@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from harness import Database, raises_sqlstate
-from harness.fleet import SERVICE
+from harness.fleet import SERVICE, as_owner
 
 from .calls import append, exists, fill, head, state
 
@@ -13,7 +13,7 @@ ORDERS = """CREATE TABLE orders (tenant text, id int, PRIMARY KEY (tenant, id));
 
 
 def migrate(fleet, name, statements):
-    fleet.router.execute("SELECT eventloom_router.migrate(%s, %s)", [name, statements])
+    fleet.router.execute("SELECT eventloom_router.migrate(%s, %s)", [name, as_owner(statements)])
 
 
 def test_a_dedicated_database_is_migrated_and_closed_to_the_public(fleet):

@@ -1,0 +1,28 @@
+-- The script of 0.1.0 could call, and bind, another role's overloads. The routines and views have been bound anew by
+-- now. This repairs what those calls may have left out or got wrong.
+
+SELECT pg_extension_config_dump(format('eventloom_router.%I', name)::regclass, '')
+FROM unnest('{servers, databases, placements, moves, old_copies, migrations, migration_results}'::text[]) name;
+
+-- A cluster may have a wrong name, or an address that makes PL/Proxy ignore its user mapping.
+DO $$
+DECLARE
+    wrong record;
+BEGIN
+    FOR wrong IN
+        SELECT d.database, s.oid IS NULL AS missing
+        FROM eventloom_router.databases d
+        CROSS JOIN eventloom_router._connection_option('dbname', d.dbname) ending
+        LEFT JOIN pg_foreign_server s ON s.srvname = eventloom_router._cluster(d.database)
+        WHERE d.prepared AND NOT EXISTS (SELECT FROM pg_options_to_table(s.srvoptions) o
+                                         WHERE o.option_name = 'p0' AND right(o.option_value, length(ending)) = ending
+                                           AND strpos(o.option_value, 'user=') = 0)
+    LOOP
+        PERFORM eventloom_router._define_cluster(wrong.database);
+        IF wrong.missing THEN
+            -- What a script creates belongs to the extension, and would not be dumped.
+            EXECUTE format('ALTER EXTENSION eventloom_router DROP SERVER %I', eventloom_router._cluster(wrong.database));
+        END IF;
+    END LOOP;
+END
+$$;

@@ -1,0 +1,109 @@
+"""What an administrator cannot get from the router. ../tripwires/ covers other roles' code."""
+
+import pytest
+
+from harness import raises_sqlstate
+from harness.fleet import PASSWORDS, SERVICE
+
+from .calls import append, exists, head, notices, state
+
+# Whatever makes the server say more, and needs no privilege.
+TALKATIVE = """
+    SET client_min_messages = debug5; SET debug_pretty_print = off; SET debug_print_parse = on;
+    SET debug_print_rewritten = on; SET debug_print_plan = on; SET plpgsql.print_strict_params = on;
+    SET log_parameter_max_length_on_error = -1; SET plan_cache_mode = force_custom_plan"""
+
+
+def shows(text, secret):
+    """As it is, or as the bytes of a constant in a plan."""
+    words = " ".join(text.split())
+    return secret in words or " ".join(map(str, secret.encode())) in words
+
+
+@pytest.mark.slow
+def test_no_setting_prints_a_password(fleet):
+    said = []
+    fleet.admin.add_notice_handler(lambda notice: said.append(
+        f"{notice.message_primary} {notice.message_detail} {notice.context}"))
+    fleet.admin.execute(TALKATIVE)
+    shard = fleet.add_shard("one", "east")
+    printed = " ".join(said) + fleet.router.server.log_text()
+    assert shows(printed, shard.name)
+    # The part of each password that quoting leaves alone.
+    assert [password for password in PASSWORDS.values()
+            if shows(printed, password.partition("'")[0])] == []
+
+
+def test_a_shard_s_name_is_no_connection_option(fleet):
+    fleet.admin.execute("SELECT eventloom_router.add_shard(%s, 'east')", ["user=x ' host=\\"])
+    fleet.create_tenant("acme")
+    client = fleet.client("acme")
+    assert append(client) == 1
+    assert fleet.database_of("acme").execute("""
+        SELECT usename FROM pg_stat_activity
+        WHERE datname = current_database() AND query ~ 'eventloom.[a]ppend'""") == [(SERVICE,)]
+    with raises_sqlstate("22023", "template"):
+        fleet.admin.execute("SELECT eventloom_router.add_shard('template1', 'east')")
+
+
+@pytest.mark.slow
+def test_steps_act_only_on_what_is_committed(fleet):
+    def refused(*steps):
+        with raises_sqlstate("25001"), fleet.admin.transaction(force_rollback=True):
+            for step in steps:
+                fleet.admin.execute(f"SELECT eventloom_router.{step}")
+
+    fleet.add_shard("one", "east")
+    fleet.create_tenant("globex")
+    source = fleet.provision_tenant("acme", "west")
+    append(fleet.client("acme"))
+    refused("_reserve_tenant('unrecorded', true, 'west')", "_finish_tenant('unrecorded')")
+    with raises_sqlstate("22004"):
+        fleet.admin.execute("SELECT eventloom_router._reserve_tenant('acme', NULL, NULL)")
+
+    fleet.admin.execute("SELECT eventloom_router._begin_move('acme', 'one', NULL, false)")
+    while fleet.router.value("SELECT phase FROM eventloom_router.moves") != "switching":
+        fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+    # These would open the target and drop the source, which the placement would then name again.
+    refused("_move_step('acme')", "_move_step('acme')", "_discard_step('acme')")
+    refused("abort_move('acme')", "_discard_step('acme')")
+    fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
+    assert exists(source) and state(fleet.database("one"), "acme") == "moved"
+
+    fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme')")
+    decide = "SELECT eventloom.decide_retention('acme', 'delete', 'left')"
+    with raises_sqlstate("25001"), fleet.admin.transaction(force_rollback=True):
+        fleet.admin.execute(decide)
+        fleet.admin.execute("SELECT eventloom_router._begin_deletion('acme')")
+    assert head(fleet.client("acme")) == 1
+    fleet.admin.execute(decide)
+    refused("_begin_deletion('acme')", "_deletion_step('acme')")
+    assert append(fleet.client("globex")) == 1
+
+
+def test_a_migration_s_path_and_warnings(fleet):
+    shard = fleet.add_shard("one", "east")
+    owner = shard.create_role("eventloom_admin")
+    shard.execute(f"""CREATE SCHEMA "a, b" AUTHORIZATION {owner};
+                      ALTER DATABASE {shard.name} SET search_path = "a, b", pg_catalog""")
+    conn = fleet.router.connect()
+    said = notices(conn)
+
+    def warnings(name, statements):
+        said.clear()
+        assert conn.execute("SELECT outcome, message FROM eventloom_router.migrate(%s, %s)",
+                            [name, statements]).fetchall() == [("applied", None)]
+        return said[:-1]
+
+    assert warnings("ordinary", f"""SET LOCAL ROLE {owner};
+        CREATE FUNCTION handle(eventloom.envelope) RETURNS void LANGUAGE sql AS '';
+        SELECT eventloom.create_projection('ordinary', 1, 'handle')""") == []
+    [warning] = warnings("superuser", """
+        SELECT eventloom.create_projection('unconfined', 1, 'handle'),
+               eventloom.create_projection('mailer', 1, mode => 'external')""")
+    assert 'projection "unconfined"' in warning and "row-level security" in warning
+
+    shard.execute('CREATE FUNCTION "a, b".abs(int) RETURNS int RETURN 0', user=owner)
+    [warning] = warnings("built-in", "CREATE TABLE result AS SELECT abs(-1)")
+    assert "overloads" in warning
+    assert shard.value('TABLE "a, b".result') == 1
