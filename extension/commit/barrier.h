@@ -5,8 +5,6 @@
 #ifndef EVENTLOOM_BARRIER_H
 #define EVENTLOOM_BARRIER_H
 
-#include "access/xlogdefs.h"
-
 /*
  * The newest of the events that one call hands out. A tenant's events commit
  * in offset order, so when that one is durable they all are. Start it zeroed.
@@ -25,9 +23,5 @@ extern void barrier_include(Barrier *barrier, int64 tenant_offset, TransactionId
  * if the wait is cancelled. Any value is safe, however old, and so is none.
  */
 extern void barrier_wait(TransactionId writer);
-
-/* For writers: attach before the commit, report the commit after it. */
-extern void barrier_attach(void);
-extern void barrier_report_commit(TransactionId writer, XLogRecPtr commit_end);
 
 #endif

@@ -4,7 +4,8 @@
  *
  * Like the server's own statistics they count attempts: an append that is
  * rolled back later stays counted. Each database claims one slot of a shared
- * array by compare-and-swap; no lock is taken.
+ * array by compare-and-swap; no lock is taken. If the server has no memory for
+ * the array, each session counts for itself.
  */
 #include "postgres.h"
 
@@ -55,12 +56,20 @@ initialize_slots(void *region)
 		initialize_slot((DatabaseCounters *) region + i);
 }
 
+static SharedRegion region = {"counters", "0.1.0", DATABASE_SLOTS * sizeof(DatabaseCounters),
+							  initialize_slots};
+
+void
+counters_init(void)
+{
+	shared_memory_reserve(&region);
+}
+
 static void
 attach_slots(void)
 {
 	if (slots == NULL)
-		slots = shared_memory_attach("counters", "0.1.0", DATABASE_SLOTS * sizeof(*slots),
-									 initialize_slots);
+		slots = shared_memory_attach(&region);
 }
 
 /* This database's slot, or else the first that is free or, if asked, abandoned. */

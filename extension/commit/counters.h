@@ -17,6 +17,8 @@ typedef enum Counter
 	COUNTER_COUNT
 } Counter;
 
+extern void counters_init(void);
+
 /* Finds this database's counters. After it, counters_add cannot fail. */
 extern void counters_attach(void);
 extern void counters_add(Counter counter, uint64 amount);

@@ -15,13 +15,17 @@
 
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "commands/async.h"
+#include "miscadmin.h"
 #include "replication/syncrep.h"
 #include "utils/guc.h"
 #include "utils/resowner.h"
+#include "utils/snapmgr.h"
 
-#include "commit/barrier.h"
 #include "commit/counters.h"
 #include "commit/group_commit.h"
+#include "commit/old_readers.h"
+#include "commit/standbys.h"
 
 typedef enum GroupCommitMode
 {
@@ -49,6 +53,10 @@ static struct
 	bool deferred;			/* the flush is ours to do */
 	int caller_level;		/* synchronous_commit, while we override it */
 	bool committed;
+
+	/* Set only if the server has synchronous standbys. */
+	TransactionId oldest_running;
+	bool reportable; /* to sessions of the 0.1.0 library */
 } current;
 
 /*
@@ -66,7 +74,6 @@ notice_application_writes(void)
 void
 group_commit_join(void)
 {
-	barrier_attach();
 	counters_attach();
 	current.joined = true;
 }
@@ -84,6 +91,32 @@ group_commit_end_own_writes(void)
 	current.next_command = GetCurrentCommandId(false);
 }
 
+/*
+ * Whether the transaction has run NOTIFY, LISTEN or UNLISTEN. The server tells
+ * that only by refusing to prepare it, in a function that does nothing else.
+ */
+static bool
+uses_notifications(void)
+{
+	MemoryContext memory = CurrentMemoryContext;
+	uint32 holdoffs = InterruptHoldoffCount;
+	volatile bool refused = false;
+
+	PG_TRY();
+	{
+		AtPrepare_Notify();
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(memory);
+		FlushErrorState();
+		InterruptHoldoffCount = holdoffs;
+		refused = true;
+	}
+	PG_END_TRY();
+	return refused;
+}
+
 static bool
 should_defer_flush(void)
 {
@@ -94,8 +127,32 @@ should_defer_flush(void)
 	if (mode == GROUP_COMMIT_OFF || synchronous_commit == SYNCHRONOUS_COMMIT_OFF ||
 		synchronous_commit == SYNCHRONOUS_COMMIT_REMOTE_APPLY)
 		return false;
+	if (standbys_configured() && !current.reportable)
+		return false;
 	notice_application_writes();
-	return mode == GROUP_COMMIT_ALWAYS || !current.application_wrote;
+
+	/* A listener can hear a notification as soon as the commit is visible, and has no barrier. */
+	return (mode == GROUP_COMMIT_ALWAYS || !current.application_wrote) && !uses_notifications();
+}
+
+static void
+before_commit(void)
+{
+	current.writer = GetTopTransactionIdIfAny();
+	if (!TransactionIdIsValid(current.writer))
+		return;
+	if (standbys_configured())
+	{
+		standbys_attach();
+		current.oldest_running = RecentXmin;
+		current.reportable = old_readers_attach();
+	}
+	if (should_defer_flush())
+	{
+		current.deferred = true;
+		current.caller_level = synchronous_commit;
+		synchronous_commit = SYNCHRONOUS_COMMIT_OFF;
+	}
 }
 
 static void
@@ -107,13 +164,7 @@ on_transaction_event(XactEvent event, void *arg)
 	switch (event)
 	{
 		case XACT_EVENT_PRE_COMMIT:
-			current.writer = GetTopTransactionIdIfAny();
-			if (TransactionIdIsValid(current.writer) && should_defer_flush())
-			{
-				current.deferred = true;
-				current.caller_level = synchronous_commit;
-				synchronous_commit = SYNCHRONOUS_COMMIT_OFF;
-			}
+			before_commit();
 			break;
 		case XACT_EVENT_COMMIT:
 		case XACT_EVENT_ABORT:
@@ -135,11 +186,13 @@ on_resource_release(ResourceReleasePhase phase, bool is_commit, bool is_top_leve
 {
 	XLogRecPtr commit_end = XactLastCommitEnd;
 	bool deferred = current.deferred;
+	TransactionId oldest_running = current.oldest_running;
 
 	if (!current.committed || phase != RESOURCE_RELEASE_AFTER_LOCKS || !is_top_level)
 		return;
 
-	barrier_report_commit(current.writer, commit_end);
+	if (current.reportable)
+		old_readers_report_commit(current.writer, commit_end);
 	memset(&current, 0, sizeof(current));
 	if (deferred)
 	{
@@ -147,6 +200,8 @@ on_resource_release(ResourceReleasePhase phase, bool is_commit, bool is_top_leve
 		SyncRepWaitForLSN(commit_end, true);
 		counters_add(COUNTER_GROUP_COMMITS, 1);
 	}
+	if (TransactionIdIsValid(oldest_running))
+		standbys_advance_horizon(oldest_running, commit_end);
 }
 
 void

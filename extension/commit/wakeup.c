@@ -71,9 +71,9 @@ static struct
 } pending;
 
 static void
-initialize(void *region)
+initialize(void *address)
 {
-	Wakeups *wakeups = region;
+	Wakeups *wakeups = address;
 
 	SpinLockInit(&wakeups->ring_mutex);
 	for (int i = 0; i < CHANNELS; i++)
@@ -83,11 +83,13 @@ initialize(void *region)
 	}
 }
 
+static SharedRegion region = {"wakeup", "0.1.0", sizeof(Wakeups), initialize};
+
 static void
 attach(void)
 {
 	if (shared == NULL)
-		shared = shared_memory_attach("wakeup", "0.1.0", sizeof(Wakeups), initialize);
+		shared = shared_memory_attach(&region);
 }
 
 static Channel *
@@ -191,6 +193,7 @@ wakeup_init(void)
 							"These are COMMIT PREPARED and what replication brings.",
 							&wakeup_recheck_interval, 250, 1, 3600 * 1000, PGC_USERSET, GUC_UNIT_MS,
 							NULL, NULL, NULL);
+	shared_memory_reserve(&region);
 	RegisterResourceReleaseCallback(on_resource_release, NULL);
 }
 

@@ -3,7 +3,8 @@
  *		Tells waiting sessions and projection runners of commits.
  *
  * All of it is a hint: COMMIT PREPARED, logical replication and a standby's
- * replay tell nobody, so whoever waits must also look again from time to time.
+ * replay tell nobody, nor does a session that found no shared memory. So whoever
+ * waits must also look again from time to time.
  */
 #ifndef EVENTLOOM_WAKEUP_H
 #define EVENTLOOM_WAKEUP_H

@@ -2,14 +2,18 @@
  * module.c
  *		Loading of the library: settings and callbacks.
  *
- * The library loads at first use. Preloading adds only the background workers.
+ * The library loads at first use. Preloading adds the background workers, and
+ * reserves the shared memory.
  */
 #include "postgres.h"
 
 #include "fmgr.h"
 #include "utils/guc.h"
 
+#include "commit/counters.h"
 #include "commit/group_commit.h"
+#include "commit/old_readers.h"
+#include "commit/standbys.h"
 #include "commit/wakeup.h"
 #include "log/append.h"
 #include "projections/batch.h"
@@ -38,6 +42,9 @@ _PG_init(void)
 
 	catalog_init();
 	scope_init();
+	counters_init();
+	standbys_init();
+	old_readers_init();
 	group_commit_init();
 	wakeup_init();
 	batch_init();
