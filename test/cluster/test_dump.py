@@ -170,3 +170,28 @@ def test_pg_upgrade(make_server):
     upgraded = Database(new, "store")
     sample_store.check_reads(upgraded, expected)
     sample_store.check_writes(upgraded)
+
+
+def test_changes_to_our_tables_are_not_dumped(db):
+    """docs/operations.md tells users to keep them in their migrations."""
+    db.psql("""SET allow_in_place_tablespaces = on;
+               CREATE TABLESPACE cold LOCATION '';
+               ALTER TABLE eventloom.events SET TABLESPACE cold,
+                   SET (autovacuum_freeze_min_age = 0), ALTER data SET COMPRESSION pglz;
+               CREATE PUBLICATION feed FOR TABLE eventloom.events;""")
+    dump = db.server.run("pg_dump", db.name).stdout
+    db.psql("ALTER TABLE eventloom.events SET TABLESPACE pg_default; DROP TABLESPACE cold;")
+    assert "CREATE PUBLICATION feed" in dump
+    assert [word for word in ("cold", "autovacuum", "pglz") if word in dump] == []
+    if install().major == 15:
+        assert "ALTER PUBLICATION feed ADD" not in dump
+
+
+@pytest.mark.slow
+def test_a_dump_of_the_schema_lacks_what_is_kept_in_rows(original):
+    copy = original.server.create_database(extension=False)
+    copy.psql(original.server.run("pg_dump", "--schema-only", original.name).stdout)
+    assert [table for table, rows in store_contents(copy).items() if rows] == []
+    assert copy.value("SELECT eventloom.current_tenant()") == "default"
+    policies = "SELECT count(*) FROM pg_policies WHERE schemaname = 'app'"
+    assert copy.value(policies) == original.value(policies) > 0

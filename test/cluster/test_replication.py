@@ -1,5 +1,6 @@
 """A streaming standby, its promotion, and logical replication of the extension's tables."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -153,3 +154,20 @@ def test_open_sessions_on_a_replica_follow_mode_and_grants(kind, make_server, re
     session.execute("SET eventloom.tenant = acme")
     with raises_sqlstate("LM004"):
         tenant_after("SELECT eventloom.revoke_tenant('acme', 'clerk')")
+
+
+@pytest.mark.slow
+def test_how_an_erasure_looks_to_logical_decoding(make_server):
+    db = make_server(wal_level="logical").create_database()
+    db.execute("""SELECT eventloom.append('s', 0, NULL,
+                                          '{"type": "A", "data": {"secret": 1}, "tags": ["t"]}');
+                  SELECT eventloom.save_snapshot('s', 1, '{"secret": 1}')""")
+    db.execute("SELECT pg_create_logical_replication_slot('cdc', 'test_decoding')")
+    db.execute("SELECT eventloom.erase_stream('default', 's', 'asked to')",
+               user=db.create_role("eventloom_admin"))
+    changes = db.value(
+        "SELECT string_agg(data, ' ') FROM pg_logical_slot_get_changes('cdc', NULL, NULL)")
+    assert sorted(re.findall(r"table eventloom\.(\w+: \w+)", changes)) == [
+        "audit: INSERT", "event_tags: DELETE", "events: INSERT", "events: UPDATE",
+        "snapshots: DELETE"]
+    assert "data[jsonb]:null" in changes and "'$erased'" in changes and "secret" not in changes
