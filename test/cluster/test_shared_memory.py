@@ -13,7 +13,8 @@ APPENDS = "SELECT value FROM eventloom.metrics WHERE name = 'appends'"
 def overflow_the_lock_table(server):
     """It keeps the spare fixed memory, but for a remainder that depends on the settings."""
     for connections in range(20, 300):
-        server.restart(max_connections=connections)
+        server.restart(max_connections=connections, max_locks_per_transaction=10,
+                       shared_buffers="1MB")
         with raises_sqlstate("53200"):
             server.postgres.execute(
                 "SELECT count(pg_advisory_xact_lock(n)) FROM generate_series(1, 1000000) n")

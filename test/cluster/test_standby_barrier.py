@@ -65,7 +65,8 @@ class Store:
 
 @pytest.fixture(scope="module")
 def pair():
-    with Server(wal_keep_size=0, autovacuum="off") as server:
+    with Server(wal_keep_size=0, autovacuum="off", wal_writer_delay="10s",
+                wal_writer_flush_after=0) as server:
         # The slot keeps the standby's WAL; one test drops it.
         server.postgres.execute("SELECT pg_create_physical_replication_slot('standby', true)")
         yield Store(server, server.standby(synchronous=True, primary_slot_name="standby"))
@@ -132,6 +133,35 @@ def test_much_unconfirmed_wal_changes_nothing(store):
         SELECT pg_switch_wal()""")
     store.commit_and_give_up(store.connect("c"), "ordinary")
     assert (store.reads(store.connect("a")), store.reads(store.connect("c"))) == ({1}, {"waits"})
+
+
+@pytest.mark.slow
+def test_half_a_commit_record_is_not_a_commit(store):
+    """The WAL writer sends the full pages of an asynchronous commit at once, and the rest later."""
+    store.db.execute("CREATE TABLE padding (); GRANT INSERT ON padding TO PUBLIC")
+    store.connect("c").execute(APPEND)
+    writer, observer = store.connect("a"), store.db.connect()
+
+    def positions():
+        return observer.execute("""
+            SELECT pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0',
+                   (SELECT flush_lsn - '0/0' FROM pg_stat_replication)""").fetchone()
+
+    positions()    # the first call may prune catalogs, which wakes the WAL writer
+    writer.execute("""SET synchronous_commit = off; BEGIN;
+        DO $$ BEGIN
+            FOR n IN 1..3000 LOOP
+                BEGIN INSERT INTO padding DEFAULT VALUES; EXCEPTION WHEN division_by_zero THEN END;
+            END LOOP;
+        END $$""")
+    writer.execute(f"{APPEND}; COMMIT")
+    end = positions()[0]
+    wait_until(lambda: end - positions()[2] < 8192, "the last full page")
+    store.standby.stop()
+    if positions()[1] >= end:
+        pytest.skip("the rest was flushed before the standby had stopped")
+    store.db.execute("SET synchronous_commit = local; CREATE TABLE later ()")
+    assert (store.reads(store.connect("a")), store.reads(store.connect("c"))) == ({"waits"}, {1})
 
 
 @pytest.mark.slow
