@@ -1,15 +1,18 @@
 -- What the validator's rules have in common.
 
 -- Every table with tenants' rows. `root` is the protected table that it is, or is part of.
+-- Materialized, or a nested loop would walk all the trees again for each of its rows.
 CREATE OR REPLACE VIEW eventloom._guarded_tables WITH (security_invoker) AS
-SELECT g.*, a.attnum AS tenant_number
-FROM (SELECT t.relation, NULL::regclass AS root, 'tenant'::name AS tenant_column, t.kind <> 'administrative' AS scoped
-      FROM eventloom._own_tables t
-      UNION ALL
-      SELECT member, m.relation, m.tenant_column, true
-      FROM eventloom._manifest m, eventloom._table_tree(m.relation) member
-      WHERE (SELECT c.relpersistence <> 't' FROM pg_class c WHERE c.oid = member)) g
-LEFT JOIN pg_attribute a ON a.attrelid = g.relation AND a.attname = g.tenant_column;
+WITH guarded AS MATERIALIZED (
+    SELECT g.*, (SELECT a.attnum FROM pg_attribute a WHERE a.attrelid = g.relation AND a.attname = g.tenant_column) AS tenant_number
+    FROM (SELECT t.relation, NULL::regclass AS root, 'tenant'::name AS tenant_column, t.kind <> 'administrative' AS scoped
+          FROM eventloom._own_tables t
+          UNION ALL
+          SELECT member, m.relation, m.tenant_column, true
+          FROM eventloom._manifest m, eventloom._table_tree(m.relation) member
+          WHERE (SELECT c.relpersistence <> 't' FROM pg_class c WHERE c.oid = member)) g
+)
+TABLE guarded;
 
 -- The roles that can reach any tenant's rows. Only what they have made can be an error: an error stops
 -- every activation, which a role confined to its own tenants must not be able to do.

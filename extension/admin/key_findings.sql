@@ -46,7 +46,7 @@ FROM pg_constraint k
 JOIN eventloom._guarded_tables parent ON parent.relation = k.confrelid AND parent.scoped
 LEFT JOIN eventloom._guarded_tables child ON child.relation = k.conrelid
 CROSS JOIN eventloom._foreign_key_with_tenant(k.oid, child.tenant_column, parent.tenant_column) widened
-WHERE k.conparentid = 0 AND (k.conrelid, k.conname) NOT IN (TABLE global)
+WHERE k.contype = 'f' AND k.conparentid = 0 AND (k.conrelid, k.conname) NOT IN (TABLE global)
   AND NOT EXISTS (SELECT FROM unnest(k.conkey, k.confkey) AS pair (own, foreign_column)
                   WHERE pair.foreign_column = parent.tenant_number
                     AND pair.own = coalesce(child.tenant_number, pair.own))

@@ -142,10 +142,12 @@ FROM eventloom._log_damage() d
 WHERE NOT EXISTS (SELECT FROM eventloom._index_states x WHERE x.valid IS NOT TRUE);
 
 -- The groups in which a finding can be an error. They read the catalog, and none of the tenants' data.
+-- A condition on the severity spares the work for warnings. Where the severity is computed it would only make
+-- the planner expect single rows and choose nested loops, so OFFSET keeps it out.
 CREATE OR REPLACE VIEW eventloom._isolation_findings WITH (security_invoker) AS
-TABLE eventloom._key_findings
+(TABLE eventloom._key_findings OFFSET 0)
 UNION ALL TABLE eventloom._table_findings
-UNION ALL TABLE eventloom._detour_findings
+UNION ALL (TABLE eventloom._detour_findings OFFSET 0)
 UNION ALL TABLE eventloom._role_findings;
 
 -- Sorted so that the fixes can be run in order: foreign keys before the keys that they need.

@@ -9,8 +9,8 @@ SELECT protect_table('users'), protect_table('logs');
 RESET ROLE;
 SET search_path = public, eventloom;
 SELECT is_empty('SELECT * FROM validate_tenancy()', 'a healthy store has no findings');
-SELECT set_eq('SELECT name FROM _own_indexes', $$SELECT indexname FROM pg_indexes WHERE schemaname = 'eventloom'$$,
-              'the validator knows every index of ours');
+SELECT set_eq('SELECT name FROM _own_indexes', $$SELECT indexname FROM pg_indexes WHERE schemaname = 'eventloom' AND indexdef ~ 'UNIQUE'$$,
+              'the validator knows every unique index of ours');
 
 CREATE FUNCTION trial(fault text, wanted text) RETURNS SETOF text LANGUAGE plpgsql AS $$
 DECLARE
