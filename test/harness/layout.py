@@ -20,7 +20,8 @@ BINDING = re.compile(r"'MODULE_PATHNAME',\s+'(\w+)'")
 SQL_PROSE = re.compile(
     r"--[^\n]*|(?:\b(?:HINT|MESSAGE|DETAIL) =|^COMMENT ON)(?:'[^']*'|[^';])*",
     re.MULTILINE)
-C_PROSE = re.compile(r'/\*.*?\*/|\berr(?:msg|hint|detail)\w*\((?:\s*"(?:\\.|[^"\\])*")+', re.DOTALL)
+C_PROSE = re.compile(
+    r'/\*.*?\*/|\berr(?:msg|hint|detail|context)\w*\((?:\s*"(?:\\.|[^"\\])*")+', re.DOTALL)
 
 # Their scripts are frozen, or change what any folder made.
 UNORDERED = ("versions", "package")
