@@ -9,6 +9,7 @@
 
 #include "base/name.h"
 #include "log/command.h"
+#include "log/validation.h"
 
 Datum
 command_tag_array(text **tags, int count)
@@ -26,22 +27,10 @@ command_tag_array(text **tags, int count)
 	return PointerGetDatum(construct_array(elements, count, TEXTOID, -1, false, TYPALIGN_INT));
 }
 
-void
-command_check_type(const text *type, const Place *place)
+static Datum
+document(JsonbValue *value)
 {
-	input_check_name(VARSIZE_ANY_EXHDR(type), MAX_LABEL_BYTES, place);
-	if (VARDATA_ANY(type)[0] == '$')
-		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, place,
-					 "must not start with \"$\", which is reserved");
-}
-
-bool
-command_has_metadata(const JsonbValue *metadata, const Place *event)
-{
-	if (!input_is_unset(metadata) && !input_is_object(metadata))
-		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, KEY_PLACE("metadata", event),
-					 "must be an object");
-	return !input_is_unset(metadata);
+	return value->type == JSON_ABSENT ? (Datum) 0 : PointerGetDatum(JsonbValueToJsonb(value));
 }
 
 static void
@@ -49,22 +38,14 @@ parse_event(Event *event, const JsonbValue *value, const Place *place)
 {
 	static const char *const keys[] = {"type", "data", "metadata", "tags", NULL};
 	JsonbValue values[4];
-	JsonbValue *data = &values[1];
-	JsonbValue *metadata = &values[2];
-	text **tags = NULL;
-	int tag_count;
+	EventContent content = {0};
 
 	input_object(value, keys, values, place);
-	event->type = input_name(&values[0], MAX_LABEL_BYTES, KEY_PLACE("type", place));
-	command_check_type(event->type, KEY_PLACE("type", place));
-
-	event->data =
-		data->type == JSON_ABSENT ? event_empty_object() : PointerGetDatum(JsonbValueToJsonb(data));
-	event->metadata = command_has_metadata(metadata, place)
-						  ? PointerGetDatum(JsonbValueToJsonb(metadata))
-						  : event_empty_object();
-	tag_count = input_labels(&values[3], MAX_TAGS, &tags, KEY_PLACE("tags", place));
-	event->tags = command_tag_array(tags, tag_count);
+	content.type = input_name(&values[0], MAX_LABEL_BYTES, KEY_PLACE("type", place));
+	content.data = document(&values[1]);
+	content.metadata = document(&values[2]);
+	content.tag_count = input_labels(&values[3], MAX_TAGS, &content.tags, KEY_PLACE("tags", place));
+	validation_set_content(event, &content, place);
 }
 
 static void
@@ -117,10 +98,9 @@ command_single_event(AppendCommand *command, text *stream, ExpectedVersion expec
 {
 	command->event_count = 1;
 	command->events = palloc0(sizeof(Event));
-	command->events->type = type;
-	command->events->data = data != NULL ? PointerGetDatum(data) : event_empty_object();
-	command->events->metadata = event_empty_object();
-	command->events->tags = command_tag_array(NULL, 0);
+	validation_set_content(command->events,
+						   &(EventContent){type, PointerGetDatum(data), .may_end_stream = true},
+						   NUMBERED_PLACE("event", 1, NULL));
 	set_only_entry(command, stream, expected);
 }
 

@@ -39,13 +39,11 @@ extern void command_parse_events(AppendCommand *command, text *stream, ExpectedV
 								 Jsonb *events, const Place *place);
 extern void command_parse_appends(AppendCommand *command, Jsonb *appends, const Place *place);
 
-/* One event with empty metadata and tags, and data too if NULL. Its type is not checked. */
+/* One event with empty metadata and tags, and data too if NULL. It may end its stream. */
 extern void command_single_event(AppendCommand *command, text *stream, ExpectedVersion expected,
 								 text *type, Jsonb *data);
 
-/* The rules for an event's parts, which hold for imported events too. */
-extern void command_check_type(const text *type, const Place *place);
-extern bool command_has_metadata(const JsonbValue *metadata, const Place *event);
+/* Up to MAX_TAGS tags, as a text[]. */
 extern Datum command_tag_array(text **tags, int count);
 
 #endif

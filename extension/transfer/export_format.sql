@@ -57,23 +57,20 @@ CREATE OR REPLACE FUNCTION eventloom._digest(record jsonb) RETURNS bigint
     LANGUAGE sql STABLE STRICT PARALLEL SAFE
     RETURN ('x' || encode(substr(sha256(convert_to(record::text, 'UTF8')), 1, 8), 'hex'))::bit(64)::bigint;
 
--- Stores records in a tenant that nobody can append to. No projection runs.
+-- Validates and stores the events among the records, as an append would.
+CREATE OR REPLACE FUNCTION eventloom._store_events(tenant text, records jsonb[]) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_store_events';
+
+-- Stores records in a tenant that nobody can append to. No projection runs. It cannot tell whether
+-- they are the whole of a log, so it is only for import_tenant and for a router's superuser.
 CREATE OR REPLACE FUNCTION eventloom._store_records(tenant text, records jsonb[]) RETURNS void
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     state text := eventloom._lock_tenant(tenant, eventloom._states('load'));
     kind text;
 BEGIN
-    WITH stored AS (
-        INSERT INTO eventloom.events AS e
-        SELECT tenant, r ->> 'stream', (r ->> 'stream_version')::bigint, (r ->> 'tenant_offset')::bigint,
-               (r ->> 'event_id')::uuid, r ->> 'type', r -> 'data', r -> 'metadata',
-               CASE WHEN r -> 'tags' = '[]' THEN '{}' ELSE ARRAY(SELECT jsonb_array_elements_text(r -> 'tags')) END,
-               r ->> 'append_id', (r ->> 'recorded_at')::timestamptz, (r ->> 'append_position')::integer
-        FROM unnest(records) r WHERE r ->> 'kind' = 'event'
-        RETURNING e.tenant_offset, e.tags)
-    INSERT INTO eventloom.event_tags SELECT tenant, unnest(s.tags), s.tenant_offset FROM stored s;
+    PERFORM eventloom._store_events(tenant, coalesce(records, '{}'));
 
     FOR kind IN SELECT DISTINCT r ->> 'kind' FROM unnest(records) r
                 WHERE r ->> 'kind' IN (SELECT t.record_kind FROM eventloom._tables t)
@@ -128,7 +125,9 @@ BEGIN
             HINT = 'Use another name, or finish eventloom.delete_tenant() first.';
     END IF;
     IF was = 'deleted' THEN
-        DELETE FROM eventloom.retention_decisions d WHERE d.tenant = tenant;
+        -- The decision that deleted it has been carried out. One to retain it, or a hold, still stands.
+        DELETE FROM eventloom.retention_decisions d
+        WHERE d.tenant = tenant AND d.decision = 'delete' AND (d.hold_until > clock_timestamp()) IS NOT TRUE;
     END IF;
     PERFORM eventloom._set_state(tenant, state, action);
 END

@@ -9,13 +9,17 @@
 #include "postgres.h"
 
 #include "executor/spi.h"
+#include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
+#include "utils/timestamp.h"
 
 #include "base/name.h"
 #include "base/sqlstate.h"
 #include "log/append.h"
+#include "log/event_id.h"
+#include "log/validation.h"
 #include "transfer/import_events.h"
 #include "transfer/import_source.h"
 #include "transfer/positions.h"
@@ -107,9 +111,16 @@ store_batch(Import *import, int count)
 	for (int i = 0; i < count; i++)
 	{
 		Event *event = &import->events[i];
+		int64 version = next_version(import, reader, event->stream, import->positions[i]);
 
+		if (event->stream_version != 0 && event->stream_version != version)
+			input_refuse(ERRCODE_INVALID_PARAMETER_VALUE,
+						 KEY_PLACE("source_version", SOURCE_ROW_PLACE(import->positions[i])),
+						 psprintf("is " INT64_FORMAT
+								  ", but the event would get version " INT64_FORMAT,
+								  event->stream_version, version));
 		event->tenant = import->tenant;
-		event->stream_version = next_version(import, reader, event->stream, import->positions[i]);
+		event->stream_version = version;
 		event->tenant_offset = head + i + 1;
 		event->append_id = NULL;
 		event->append_position = 1;
@@ -120,6 +131,58 @@ store_batch(Import *import, int count)
 	event_writer_close(writer);
 }
 
+/* Ends those of the streams that exist and are open. Their marks have no old position. */
+static void
+close_streams(Import *import, text **streams, int count)
+{
+	EventReader *reader = event_reader_open(import->tenant, SnapshotSelf);
+	EventContent content = {cstring_to_text(EVENT_TYPE_CLOSED), .may_end_stream = true};
+	int64 head = append_head_offset(reader, count);
+	TimestampTz now = GetCurrentTimestamp();
+	EventWriter *writer = event_writer_open();
+	int marks = 0;
+
+	for (int i = 0; i < count; i++)
+	{
+		const Event *last = event_reader_last_of_stream(reader, streams[i]);
+		Event *event = &import->events[marks];
+
+		if (last == NULL || event_ends_stream(last))
+			continue;
+		*event = (Event){import->tenant, streams[i],		 last->stream_version + 1,
+						 head + ++marks, .recorded_at = now, .append_position = 1};
+		event_id_generate(&event->event_id, now);
+		validation_set_content(event, &content, NUMBERED_PLACE("event", marks, NULL));
+	}
+	event_reader_close(reader);
+	if (marks > 0)
+		append_store(writer, import->events, marks);
+	event_writer_close(writer);
+}
+
+typedef struct Comparison
+{
+	PositionWalk imported;
+	int64 last; /* the highest of them */
+} Comparison;
+
+static void
+require_imported(void *state, int64 position)
+{
+	Comparison *comparison = state;
+
+	if (!positions_walk_to(&comparison->imported, position))
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("the source has gained rows at or below position " INT64_FORMAT
+						", which an earlier import passed",
+						comparison->last),
+				 errdetail("The first row that would be skipped has position " INT64_FORMAT ".",
+						   position),
+				 errhint("They are the rows whose position is not in eventloom.imported_positions. "
+						 "Append them, and leave them out of the source.")));
+}
+
 /*
  * Positions that come from a sequence do not commit in order. A row that turns
  * up below what was imported already would be skipped for ever: refuse that.
@@ -128,23 +191,14 @@ static void
 start_after_earlier_imports(ImportSource *source, const text *tenant)
 {
 	ImportedPosition last;
-	int64 late;
 
 	if (!positions_find(tenant, SnapshotSelf, PG_INT64_MAX, &last))
 	{
 		import_source_start(source, NULL);
 		return;
 	}
-	late = import_source_count_up_to(source, last.position) - positions_count(tenant);
-	if (late > 0)
-		ereport(ERROR,
-				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				 errmsg("the source has gained rows at or below position " INT64_FORMAT
-						", which an earlier import passed",
-						last.position),
-				 errdetail("Rows that would be skipped: " INT64_FORMAT ".", late),
-				 errhint("They are the rows whose position is not in eventloom.imported_positions. "
-						 "Append them, and leave them out of the source.")));
+	import_source_visit_up_to(source, last.position, require_imported,
+							  &(Comparison){{tenant, CurrentMemoryContext}, last.position});
 	import_source_start(source, &last.position);
 }
 
@@ -156,6 +210,7 @@ import_events(text *tenant, Oid relation_id)
 	TenantState state;
 	ImportSource *source;
 	Import *import;
+	text **closed;
 	int64 total = 0;
 	int count;
 
@@ -167,6 +222,7 @@ import_events(text *tenant, Oid relation_id)
 
 	import = palloc0(sizeof(Import));
 	import->tenant = tenant;
+	closed = palloc(BATCH_EVENTS * sizeof(text *));
 	import->version_memory =
 		AllocSetContextCreate(CurrentMemoryContext, "eventloom versions", ALLOCSET_DEFAULT_SIZES);
 	batch_memory =
@@ -182,6 +238,11 @@ import_events(text *tenant, Oid relation_id)
 			ereport(NOTICE,
 					(errmsg("imported " INT64_FORMAT " events, up to position " INT64_FORMAT, total,
 							import->positions[count - 1])));
+	}
+	while ((count = import_source_next_closed(source, closed, BATCH_EVENTS)) > 0)
+	{
+		close_streams(import, closed, count);
+		MemoryContextReset(batch_memory);
 	}
 	MemoryContextSwitchTo(caller);
 	SPI_finish();

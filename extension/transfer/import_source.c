@@ -17,9 +17,11 @@
 #include "utils/timestamp.h"
 
 #include "base/name.h"
-#include "log/command.h"
 #include "log/event_id.h"
+#include "log/validation.h"
 #include "transfer/import_source.h"
+
+#define POSITIONS_AT_ONCE 1000
 
 typedef enum Field
 {
@@ -31,6 +33,8 @@ typedef enum Field
 	FIELD_TAGS,
 	FIELD_EVENT_ID,
 	FIELD_RECORDED_AT,
+	FIELD_SOURCE_VERSION,
+	FIELD_STREAM_CLOSED,
 	FIELD_COUNT
 } Field;
 
@@ -47,6 +51,8 @@ static const struct
 	[FIELD_TAGS] = {"tags", {TEXTARRAYOID, VARCHARARRAYOID}},
 	[FIELD_EVENT_ID] = {"event_id", {UUIDOID, TEXTOID, VARCHAROID}},
 	[FIELD_RECORDED_AT] = {"recorded_at", {TIMESTAMPTZOID}},
+	[FIELD_SOURCE_VERSION] = {"source_version", {INT8OID, INT4OID, INT2OID}},
+	[FIELD_STREAM_CLOSED] = {"stream_closed", {BOOLOID}},
 };
 
 struct ImportSource
@@ -104,10 +110,13 @@ import_source_open(Oid relation_id)
 
 	for (Field field = 0; field < FIELD_METADATA; field++)
 		if (!OidIsValid(source->types[field]))
-			ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-							errmsg("%s has no column \"%s\"", source->name, fields[field].name),
-							errhint("A source has position, stream, type and data, and may have "
-									"metadata, tags, event_id and recorded_at.")));
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("%s has no column \"%s\"", source->name, fields[field].name),
+				 errhint(
+					 "A source has position, stream, type and data, and may have "
+					 "metadata, tags, event_id, recorded_at, source_version and stream_closed.")));
 	return source;
 }
 
@@ -118,30 +127,83 @@ refuse_null_position(const ImportSource *source)
 					errmsg("a row of %s has a NULL position", source->name)));
 }
 
-int64
-import_source_count_up_to(ImportSource *source, int64 position)
+static int64
+read_integer(const ImportSource *source, Field field, Datum value)
 {
-	Oid type = INT8OID;
-	Datum bound = Int64GetDatum(position);
-	Datum counts[2];
-	bool nulls[2];
+	Oid type = source->types[field];
 
-	SPI_execute_with_args(
-		psprintf("SELECT pg_catalog.count(*), pg_catalog.count(s.position) FROM %s s "
-				 "WHERE s.position OPERATOR(pg_catalog.<=) $1 OR s.position IS NULL",
-				 source->name),
-		1, &type, &bound, NULL, true, 0);
-	heap_deform_tuple(SPI_tuptable->vals[0], SPI_tuptable->tupdesc, counts, nulls);
-	if (DatumGetInt64(counts[0]) != DatumGetInt64(counts[1]))
-		refuse_null_position(source);
-	return DatumGetInt64(counts[0]);
+	return type == INT8OID	 ? DatumGetInt64(value)
+		   : type == INT4OID ? DatumGetInt32(value)
+							 : DatumGetInt16(value);
+}
+
+/* The query may use `bound` as $1. Pinned, its cursor is safe from a trigger's CLOSE. */
+static void
+open_query(ImportSource *source, const char *query, int64 bound)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	Oid type = INT8OID;
+	Datum value = Int64GetDatum(bound);
+
+	source->portal =
+		SPI_cursor_open_with_args(NULL, query, 1, &type, &value, NULL, true, CURSOR_OPT_NO_SCROLL);
+	PinPortal(source->portal);
+	MemoryContextSwitchTo(caller);
+}
+
+/* Replaces source->rows. After the last rows, it closes the query and returns 0. */
+static int
+fetch_rows(ImportSource *source, int capacity)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	int count;
+
+	SPI_freetuptable(source->rows);
+	SPI_cursor_fetch(source->portal, true, capacity);
+	MemoryContextSwitchTo(caller);
+	source->rows = SPI_tuptable;
+	count = (int) SPI_processed;
+	if (count == 0)
+	{
+		UnpinPortal(source->portal);
+		SPI_cursor_close(source->portal);
+		source->portal = NULL;
+	}
+	return count;
+}
+
+static Datum
+first_column(const ImportSource *source, int row, bool *null)
+{
+	return SPI_getbinval(source->rows->vals[row], source->rows->tupdesc, 1, null);
+}
+
+void
+import_source_visit_up_to(ImportSource *source, int64 last,
+						  void (*visit)(void *state, int64 position), void *state)
+{
+	int count;
+
+	open_query(source,
+			   psprintf("SELECT s.position FROM %s s WHERE s.position OPERATOR(pg_catalog.<=) $1 "
+						"OR s.position IS NULL ORDER BY 1",
+						source->name),
+			   last);
+	while ((count = fetch_rows(source, POSITIONS_AT_ONCE)) > 0)
+		for (int i = 0; i < count; i++)
+		{
+			bool null;
+			Datum value = first_column(source, i, &null);
+
+			if (null)
+				refuse_null_position(source);
+			visit(state, read_integer(source, FIELD_POSITION, value));
+		}
 }
 
 void
 import_source_start(ImportSource *source, const int64 *after)
 {
-	Oid type = INT8OID;
-	Datum bound = Int64GetDatum(after != NULL ? *after : 0);
 	StringInfoData query;
 
 	initStringInfo(&query);
@@ -153,8 +215,7 @@ import_source_start(ImportSource *source, const int64 *after)
 			appendStringInfoString(&query, ", NULL");
 	appendStringInfo(&query, " FROM %s s %s ORDER BY 1", source->name,
 					 after != NULL ? "WHERE s.position OPERATOR(pg_catalog.>) $1" : "");
-	source->portal = SPI_cursor_open_with_args(NULL, query.data, 1, &type, &bound, NULL, true,
-											   CURSOR_OPT_NO_SCROLL);
+	open_query(source, query.data, after != NULL ? *after : 0);
 }
 
 /* The value as the field's first type, parsing it if it is text. */
@@ -195,21 +256,11 @@ read_document(const ImportSource *source, Field field, Datum value, const Place 
 	return convert(source, field, value, row);
 }
 
-static Datum
-read_metadata(const ImportSource *source, Datum value, const Place *row)
-{
-	Jsonb *metadata = DatumGetJsonbP(read_document(source, FIELD_METADATA, value, row));
-	JsonbValue root = input_root(metadata);
-
-	return command_has_metadata(&root, row) ? PointerGetDatum(metadata) : event_empty_object();
-}
-
 static void
 read_event(const ImportSource *source, Event *event, const Datum *values, const bool *nulls,
 		   const Place *row)
 {
-	text **tags = NULL;
-	int tag_count = 0;
+	EventContent content = {0};
 
 	for (Field field = FIELD_STREAM; field <= FIELD_TYPE; field++)
 		if (nulls[field])
@@ -217,22 +268,29 @@ read_event(const ImportSource *source, Event *event, const Datum *values, const 
 						 "must not be NULL");
 	event->stream = DatumGetTextPP(values[FIELD_STREAM]);
 	input_check_name(VARSIZE_ANY_EXHDR(event->stream), MAX_STREAM_BYTES, KEY_PLACE("stream", row));
-	event->type = DatumGetTextPP(values[FIELD_TYPE]);
-	command_check_type(event->type, KEY_PLACE("type", row));
+	event->stream_version = 0;
+	if (!nulls[FIELD_SOURCE_VERSION])
+	{
+		event->stream_version =
+			read_integer(source, FIELD_SOURCE_VERSION, values[FIELD_SOURCE_VERSION]);
+		if (event->stream_version < 1)
+			input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, KEY_PLACE("source_version", row),
+						 "must count from 1");
+	}
 
-	event->data = nulls[FIELD_DATA] ? event_empty_object()
-									: read_document(source, FIELD_DATA, values[FIELD_DATA], row);
-	event->metadata = nulls[FIELD_METADATA] ? event_empty_object()
-											: read_metadata(source, values[FIELD_METADATA], row);
+	content.type = DatumGetTextPP(values[FIELD_TYPE]);
+	if (!nulls[FIELD_DATA])
+		content.data = read_document(source, FIELD_DATA, values[FIELD_DATA], row);
+	if (!nulls[FIELD_METADATA])
+		content.metadata = read_document(source, FIELD_METADATA, values[FIELD_METADATA], row);
 	if (!nulls[FIELD_TAGS])
-		tag_count = input_label_array(values[FIELD_TAGS], MAX_TAGS, &tags, KEY_PLACE("tags", row));
-	event->tags = command_tag_array(tags, tag_count);
-
-	event->recorded_at = nulls[FIELD_RECORDED_AT] ? GetCurrentTimestamp()
-												  : DatumGetTimestampTz(values[FIELD_RECORDED_AT]);
-	if (TIMESTAMP_NOT_FINITE(event->recorded_at))
-		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, KEY_PLACE("recorded_at", row),
-					 "must be finite");
+		content.tag_count =
+			input_label_array(values[FIELD_TAGS], MAX_TAGS, &content.tags, KEY_PLACE("tags", row));
+	validation_set_content(event, &content, row);
+	validation_set_time(event,
+						nulls[FIELD_RECORDED_AT] ? GetCurrentTimestamp()
+												 : DatumGetTimestampTz(values[FIELD_RECORDED_AT]),
+						row);
 	if (nulls[FIELD_EVENT_ID])
 		event_id_generate(&event->event_id, GetCurrentTimestamp());
 	else
@@ -243,14 +301,11 @@ read_event(const ImportSource *source, Event *event, const Datum *values, const 
 static int64
 read_position(ImportSource *source, Datum value, bool null)
 {
-	Oid type = source->types[FIELD_POSITION];
 	int64 position;
 
 	if (null)
 		refuse_null_position(source);
-	position = type == INT8OID	 ? DatumGetInt64(value)
-			   : type == INT4OID ? DatumGetInt32(value)
-								 : DatumGetInt16(value);
+	position = read_integer(source, FIELD_POSITION, value);
 	if (source->started && position == source->last_position)
 		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, SOURCE_ROW_PLACE(position),
 					 "has the same position as another");
@@ -262,14 +317,7 @@ read_position(ImportSource *source, Datum value, bool null)
 int
 import_source_next(ImportSource *source, Event *events, int64 *positions, int capacity)
 {
-	MemoryContext caller = CurrentMemoryContext;
-	int count;
-
-	SPI_freetuptable(source->rows);
-	SPI_cursor_fetch(source->portal, true, capacity);
-	MemoryContextSwitchTo(caller);
-	source->rows = SPI_tuptable;
-	count = (int) SPI_processed;
+	int count = fetch_rows(source, capacity);
 
 	for (int i = 0; i < count; i++)
 	{
@@ -280,7 +328,28 @@ import_source_next(ImportSource *source, Event *events, int64 *positions, int ca
 		positions[i] = read_position(source, values[FIELD_POSITION], nulls[FIELD_POSITION]);
 		read_event(source, &events[i], values, nulls, SOURCE_ROW_PLACE(positions[i]));
 	}
-	if (count == 0)
-		SPI_cursor_close(source->portal);
+	return count;
+}
+
+int
+import_source_next_closed(ImportSource *source, text **streams, int capacity)
+{
+	int count;
+
+	if (!OidIsValid(source->types[FIELD_STREAM_CLOSED]))
+		return 0;
+	if (source->portal == NULL)
+		open_query(source,
+				   psprintf("SELECT DISTINCT s.stream COLLATE pg_catalog.\"C\" FROM %s s "
+							"WHERE s.stream_closed AND s.stream IS NOT NULL ORDER BY 1",
+							source->name),
+				   0);
+	count = fetch_rows(source, capacity);
+	for (int i = 0; i < count; i++)
+	{
+		bool null;
+
+		streams[i] = DatumGetTextPP(first_column(source, i, &null));
+	}
 	return count;
 }

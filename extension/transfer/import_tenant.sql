@@ -59,87 +59,91 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION eventloom._begin_import(tenant text) RETURNS void
-    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom._require_read_committed('import_tenant');
     SELECT eventloom._receive_tenant(tenant, 'provisioning', 'import_tenant')
 $$;
 
--- Anyone can compute a checksum, so what was stored is held to the store's promises too.
-CREATE OR REPLACE FUNCTION eventloom._end_import(tenant text, header jsonb) RETURNS bigint
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+-- What is wrong with the log that an import has stored, or NULL. Each event by itself has been validated.
+CREATE OR REPLACE FUNCTION eventloom._log_fault(tenant text, events jsonb) RETURNS text
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
-    head bigint := eventloom._head(tenant);
-    events bigint;
-    faults bigint;
+    stored bigint;
+    sound boolean;
 BEGIN
-    SELECT count(*), count(*) FILTER (WHERE NOT e.sound) INTO events, faults
-    FROM (SELECT e.stream_version = row_number() OVER stream AND e.tenant_offset > lag(e.tenant_offset, 1, 0::bigint) OVER stream
-                 AND octet_length(e.stream) BETWEEN 1 AND 512 AND octet_length(e.type) BETWEEN 1 AND 256
-                 AND cardinality(e.tags) <= 64 AND jsonb_typeof(e.metadata) = 'object' AS sound
-          FROM eventloom.events e WHERE e.tenant = tenant
-          WINDOW stream AS (PARTITION BY e.stream ORDER BY e.stream_version)) e;
-    IF events <> head OR to_jsonb(events) <> header -> 'counts' -> 'event' OR faults > 0
-       OR EXISTS (SELECT FROM eventloom.checkpoints c WHERE c.tenant = tenant AND c.tenant_offset NOT BETWEEN 0 AND head)
-       OR EXISTS (SELECT FROM eventloom.snapshots s
-                  WHERE s.tenant = tenant
-                    AND NOT EXISTS (SELECT FROM eventloom.events e
-                                    WHERE (e.tenant, e.stream, e.stream_version) = (tenant, s.stream, s.stream_version))) THEN
-        PERFORM eventloom._refuse_export('it has a gap, a malformed event, or a checkpoint or snapshot beyond its events');
+    SELECT count(*), bool_and(e.sound) INTO stored, sound
+    FROM (SELECT e.append_position = 1
+                 OR e.append_position - 1 = lag(e.append_position, 1, 0) OVER log
+                    AND e.append_id IS NOT DISTINCT FROM lag(e.append_id) OVER log AS sound
+          FROM eventloom.events e WHERE e.tenant = tenant WINDOW log AS (ORDER BY e.tenant_offset)) e;
+    IF stored <> eventloom._head(tenant) OR to_jsonb(stored) <> events THEN
+        RETURN 'its offsets have a gap';
+    ELSIF NOT sound THEN
+        RETURN 'the positions or ids of an append are malformed';
+    END IF;
+
+    RETURN (SELECT e.fault FROM (
+        SELECT CASE
+            WHEN e.stream_version <> row_number() OVER stream OR e.tenant_offset < lag(e.tenant_offset) OVER stream
+                THEN 'a stream''s versions have a gap, or are not in the order of their offsets'
+            WHEN e.type = '$closed' AND lead(e.type) OVER stream <> '$erased'
+                 OR e.type = '$erased' AND (e.stream_version = 1 OR lead(e.type) OVER stream IS NOT NULL)
+                THEN 'the end of a stream is malformed'
+            WHEN (e.data IS NULL) <> lead(e.data IS NULL OR e.type = '$erased', 1, false) OVER stream
+                THEN 'the erasure of a stream is malformed'
+            END AS fault
+        FROM eventloom.events e WHERE e.tenant = tenant
+        WINDOW stream AS (PARTITION BY e.stream ORDER BY e.stream_version)) e
+    WHERE e.fault IS NOT NULL LIMIT 1);
+END
+$$;
+
+-- The same for the rows that refer to the log.
+CREATE OR REPLACE FUNCTION eventloom._reference_fault(tenant text, head bigint) RETURNS text
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+BEGIN
+    IF EXISTS (SELECT FROM eventloom.checkpoints c
+               WHERE c.tenant = tenant
+                 AND (c.tenant_offset NOT BETWEEN 0 AND head OR c.failed_offset NOT BETWEEN 1 AND head
+                      OR octet_length(c.name) NOT BETWEEN 1 AND 256 OR least(c.version, c.attempts, c.token) < 0
+                      OR NOT isfinite(c.claimed_at) OR NOT isfinite(c.lease_until))) THEN
+        RETURN 'it has a malformed checkpoint, or one beyond its events';
+    ELSIF EXISTS (SELECT FROM eventloom.snapshots s
+                  LEFT JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (tenant, s.stream, s.stream_version)
+                  WHERE s.tenant = tenant AND (e.data IS NULL OR e.type = '$erased' OR NOT isfinite(s.saved_at))) THEN
+        RETURN 'it has a snapshot beyond its events, of an erased stream, or with a malformed time';
+    ELSIF EXISTS (SELECT FROM (SELECT p.*, lag(p.positions[cardinality(p.positions)]) OVER batches AS position_before,
+                                      lag(p.first_offset::numeric + cardinality(p.positions), 1, 1) OVER batches AS free_offset
+                               FROM eventloom.imported_positions p WHERE p.tenant = tenant
+                               WINDOW batches AS (ORDER BY p.first_position)) p
+                  WHERE p.first_offset NOT BETWEEN p.free_offset AND head - cardinality(p.positions) + 1
+                     OR p.first_position <= p.position_before
+                     OR p.positions <> ARRAY(SELECT DISTINCT n FROM unnest(p.positions) n WHERE n IS NOT NULL ORDER BY n)) THEN
+        RETURN 'its old positions are malformed, or beyond its events';
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+-- Anyone can compute a checksum, so what was stored is held to the store's promises too.
+CREATE OR REPLACE FUNCTION eventloom._end_import(tenant text, header jsonb) RETURNS bigint
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    head bigint := eventloom._head(tenant);
+    fault text := coalesce(eventloom._log_fault(tenant, header -> 'counts' -> 'event'), eventloom._reference_fault(tenant, head));
+BEGIN
+    IF fault IS NOT NULL THEN
+        PERFORM eventloom._refuse_export(fault);
     END IF;
     PERFORM eventloom._audit('import_tenant', tenant, header - 'kind');
-    RETURN events;
+    RETURN head;
 END
 $$;
 
 -- Not SECURITY DEFINER: the source may be a view, which must run with the caller's rights.
 CREATE OR REPLACE FUNCTION eventloom.import_tenant(tenant text, source regclass) RETURNS bigint
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    columns name[] := ARRAY(SELECT a.attname FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
-                            WHERE c.oid = source AND c.relkind IN ('r', 'p', 'v', 'm', 'f') AND a.atttypid = 'jsonb'::regtype);
-    query text;
-    header jsonb;
-    record jsonb;
-    batch jsonb[] := '{}'::jsonb[];
-    batch_bytes bigint := 0;
-    checksum numeric := 0;
-BEGIN
-    PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._check_given(source, 'source');
-    IF cardinality(columns) <> 1 THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('%s must be a table or view with exactly one jsonb column', source);
-    END IF;
-    query := format('SELECT %1$I FROM %2$s WHERE %1$I IS NOT NULL', columns[1], source);
-
-    PERFORM eventloom._begin_import(tenant);
-    header := eventloom._verify_export(query);
-    IF header ->> 'tenant' <> tenant THEN
-        RAISE NOTICE 'importing the export of tenant "%" as "%"', header ->> 'tenant', tenant;
-    END IF;
-
-    BEGIN
-        -- Concatenation unpacks a compressed record, so that its true size counts.
-        FOR record IN EXECUTE format('SELECT r || ''{}'' FROM (%s) s (r)', query) LOOP
-            CONTINUE WHEN record ->> 'kind' = 'trailer';
-            checksum := checksum + eventloom._digest(record);
-            batch := batch || record;
-            batch_bytes := batch_bytes + pg_column_size(record);
-            IF batch_bytes > 1000000 THEN
-                PERFORM eventloom._store_records(tenant, batch);
-                batch := '{}';
-                batch_bytes := 0;
-            END IF;
-        END LOOP;
-        PERFORM eventloom._store_records(tenant, batch);
-    EXCEPTION WHEN data_exception OR not_null_violation OR unique_violation THEN
-        PERFORM eventloom._refuse_export(format('a record is malformed or collides with another (SQLSTATE %s)', SQLSTATE));
-    END;
-    IF checksum::text <> header ->> 'checksum' THEN
-        PERFORM eventloom._refuse_export('its source changed while it was being read');
-    END IF;
-    RETURN eventloom._end_import(tenant, header);
-END
-$$;
+    LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'eventloom_import_tenant';
 COMMENT ON FUNCTION eventloom.import_tenant IS
     'Loads an export into a new tenant, which stays in provisioning. Returns the number of events.';

@@ -87,20 +87,41 @@ positions_find(const text *tenant, Snapshot snapshot, int64 position, ImportedPo
 	return count > 0;
 }
 
-int64
-positions_count(const text *tenant)
+/* Loads the batch that would hold the position, if there is one. */
+static void
+enter_batch(PositionWalk *walk, int64 position)
 {
+	MemoryContext caller = MemoryContextSwitchTo(walk->memory);
 	Cursor cursor;
-	int64 total = 0;
 
-	open_batches(&cursor, tenant, SnapshotSelf);
-	while (cursor_next(&cursor, ForwardScanDirection))
+	open_batches(&cursor, walk->tenant, SnapshotSelf);
+	cursor_where_number(&cursor, POSITIONS_FIRST_POSITION, BTLessEqualStrategyNumber, position);
+	if (cursor_next(&cursor, BackwardScanDirection))
 	{
-		int count;
-
-		pfree(batch_positions(&cursor, &count));
-		total += count;
+		if (walk->batch != NULL)
+			pfree(walk->batch);
+		walk->batch = batch_positions(&cursor, &walk->count);
+		walk->next = 0;
 	}
 	close_batches(&cursor);
-	return total;
+	MemoryContextSwitchTo(caller);
+}
+
+static int64
+position_at(const PositionWalk *walk, int index)
+{
+	return ((const int64 *) ARR_DATA_PTR(walk->batch))[index];
+}
+
+bool
+positions_walk_to(PositionWalk *walk, int64 position)
+{
+	if (walk->count == 0 || position > position_at(walk, walk->count - 1))
+		enter_batch(walk, position);
+	while (walk->next < walk->count && position_at(walk, walk->next) < position)
+		walk->next++;
+	if (walk->next == walk->count || position_at(walk, walk->next) != position)
+		return false;
+	walk->next++;
+	return true;
 }

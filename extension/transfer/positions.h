@@ -21,7 +21,17 @@ extern void positions_record(const text *tenant, const int64 *positions, int cou
 extern bool positions_find(const text *tenant, Snapshot snapshot, int64 position,
 						   ImportedPosition *found);
 
-/* How many events the tenant has imported. The caller holds its lock. */
-extern int64 positions_count(const text *tenant);
+/* Goes through a tenant's imported positions in ascending order. The caller holds its lock. */
+typedef struct PositionWalk
+{
+	const text *tenant;
+	MemoryContext memory; /* that outlasts the walk */
+	struct ArrayType *batch;
+	int count;
+	int next;
+} PositionWalk;
+
+/* Whether the position was imported. Each call goes on after the last match. */
+extern bool positions_walk_to(PositionWalk *walk, int64 position);
 
 #endif

@@ -37,13 +37,17 @@ def contents(db, tenant):
                                   WHERE tenant = %s ORDER BY 1""", [tenant]) for table in TABLES}
 
 
-def run_documented(db, word, directory, check=True, **environment):
-    """Runs, as an administrator, the first example of docs/export.md that has the word."""
+def documented(word):
+    """The first example of docs/export.md that has the word."""
     blocks = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
+    return next(block for block in blocks if word in block)
+
+
+def run_documented(db, word, directory, check=True, **environment):
+    """Runs it as an administrator."""
     return db.server.run(
         "psql", "-Xq", "--set=ON_ERROR_STOP=1", db.conninfo(db.create_role("eventloom_admin")),
-        input=next(block for block in blocks if word in block), cwd=directory, check=check,
-        env=environment)
+        input=documented(word), cwd=directory, check=check, env=environment)
 
 
 def test_the_documented_round_trip_keeps_everything(db, acme, make_server, tmp_path):
@@ -74,6 +78,7 @@ def test_the_documented_round_trip_keeps_everything(db, acme, make_server, tmp_p
     target.execute("SELECT eventloom.enable_multi_tenancy()")
     run_documented(target, "import_tenant", tmp_path, PGTZ="America/Lima", PGDATESTYLE="SQL, DMY")
     assert contents(target, "acme-copy") == original
+    target.execute("SELECT eventloom.activate_tenant('acme-copy')")
 
     copy = target.connect(options="-c eventloom.tenant=acme-copy")
     assert copy.execute("""SELECT stream, was_idempotent_replay
@@ -105,6 +110,59 @@ def test_a_damaged_file_is_refused(db, acme, tmp_path, damage, cause):
     file.write_text(damage(file.read_text()))
     assert cause in run_documented(db, "import_tenant", tmp_path, check=False).stderr
     assert db.value("SELECT count(*) FROM eventloom.tenants WHERE tenant = 'acme-copy'") == 0
+
+
+@pytest.mark.parametrize("decision", [None, "'retain', 'a lawsuit'",
+                                      "'delete', 'a lawsuit', now() + '1 day'"])
+def test_the_documented_restore_leaves_no_copy_and_respects_a_hold(db, acme, tmp_path, decision):
+    append = """SELECT eventloom.append('s', 'any', NULL, '{"type": "T"}')"""
+    acme.execute(append)
+    run_documented(db, "export_tenant", tmp_path)
+    acme.execute(append)
+    if decision:
+        acme.execute(f"SELECT eventloom.decide_retention('acme', {decision})")
+    decisions = db.execute("TABLE eventloom.retention_decisions")
+
+    page = (ROOT / "docs/export.md").read_text()
+    recipe = page[page.index("## Restore one tenant"):page.index("## Refusals")]
+    db.server.run("psql", "-Xq", db.conninfo(db.create_role("eventloom_admin")), cwd=tmp_path,
+                  input="".join(re.findall(r"```sql\n(.*?)```", recipe, re.DOTALL)))
+    assert db.execute("SELECT tenant, state, eventloom._head(tenant) FROM eventloom.tenants "
+                      "ORDER BY 1") == [("acme", "active", 2 if decision else 1),
+                                        ("other", "active", 1)]
+    assert db.execute("TABLE eventloom.retention_decisions") == decisions
+
+
+@pytest.mark.parametrize("call", ["import_events('acme', 'history')",
+                                  "import_tenant('copy', 'saved')"])
+def test_an_import_and_a_new_inline_projection_do_not_deadlock(db, acme, call):
+    """The import stops in its source, with the tenant locked and no event stored yet."""
+    acme.execute("""
+        SELECT eventloom.append('s', 0, NULL, '{"type": "T"}');
+        CREATE TABLE records AS SELECT eventloom.export_tenant('acme');
+        CREATE VIEW gate AS SELECT FROM pg_advisory_xact_lock(1);
+        CREATE VIEW saved AS SELECT records.* FROM gate, records;
+        CREATE VIEW history AS
+        SELECT 1 AS position, 's' AS stream, 'T' AS type, '1' AS data FROM gate;
+        CREATE TABLE seen (tenant text);
+        CREATE FUNCTION see(e eventloom.envelope) RETURNS void LANGUAGE sql
+            AS 'INSERT INTO public.seen VALUES (e.tenant)';
+        GRANT ALL ON saved, history, seen TO eventloom_admin;
+        SELECT pg_advisory_lock(1)""")
+    importer, creator = (db.connect(db.create_role("eventloom_admin")) for _ in range(2))
+    with ThreadPoolExecutor(2) as pool:
+        imported = pool.submit(importer.execute, f"SELECT eventloom.{call}")
+        wait_until_blocked(importer)
+        created = pool.submit(creator.execute,
+                              "SELECT eventloom.create_projection('see', 1, 'see', 'inline')")
+        try:
+            wait_until(lambda: created.done() or db.value(
+                "SELECT pg_blocking_pids(%s) <> '{}'", [creator.info.backend_pid]))
+        finally:
+            acme.execute("SELECT pg_advisory_unlock(1)")
+        imported.result(), created.result()
+    assert db.execute("SELECT tenant FROM seen ORDER BY 1") == db.execute(
+        "SELECT tenant FROM eventloom.events ORDER BY 1")
 
 
 def test_an_export_is_one_moment_of_a_busy_tenant(db, acme):

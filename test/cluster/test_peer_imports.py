@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, raises_sqlstate
 from harness.npm import EMMETT_PACKAGE, MESSAGE_DB_PACKAGE, npm_package
 
 needs_npm = pytest.mark.skipif(shutil.which("npm") is None, reason="npm is not installed")
@@ -88,14 +88,30 @@ def test_emmett(db):
 
 
 @pytest.mark.slow
-def test_marten(db):
-    stream = uuid.uuid4()
-    db.execute("""CREATE TABLE mt_events (seq_id bigint, id uuid DEFAULT gen_random_uuid(),
-                      stream_id uuid, version bigint, data jsonb, type varchar(500),
-                      "timestamp" timestamptz DEFAULT now(), tenant_id varchar)""")
-    db.execute("""INSERT INTO mt_events (seq_id, stream_id, data, type, tenant_id)
-                  VALUES (1, %(s)s, '1', 'opened', '*DEFAULT*'), (2, %(s)s, '2', 'opened', 'other'),
-                         (3, %(s)s, '{}', 'tombstone', '*DEFAULT*')""", {"s": stream})
+@pytest.mark.parametrize("skipping", [False, True], ids=["plain", "with skipping enabled"])
+def test_marten(db, skipping):
+    db.execute("""
+        CREATE TABLE mt_events (seq_id bigint, stream_id varchar, version bigint, type varchar(500),
+            tenant_id varchar DEFAULT '*DEFAULT*', data jsonb DEFAULT '1',
+            id uuid DEFAULT gen_random_uuid(), "timestamp" timestamptz DEFAULT now(),
+            is_archived boolean DEFAULT false);
+        INSERT INTO mt_events VALUES (1, 'a', 1, 'opened'), (3, 'mt_tombstone', 1, 'tombstone'),
+            (4, 'a', 2, 'wrong'), (7, 'b', 3, 'summary'), (8, 'b', 4, 'paid'), (9, 'a', 3, 'paid');
+        INSERT INTO mt_events VALUES (2, 'a', 1, 'opened', 'other')""")
+    if skipping:
+        db.execute("""ALTER TABLE mt_events ADD is_skipped boolean DEFAULT false;
+                      UPDATE mt_events SET is_skipped = type = 'wrong'""")
     create_documented_view(db, "from_marten")
+    import_from(db, "from_marten")
+    db.execute("""INSERT INTO mt_events VALUES (10, 'b', 5, 'sent');
+                  UPDATE mt_events SET is_archived = true WHERE stream_id = 'a'""")
     assert import_from(db, "from_marten") == 1
-    assert db.execute(LOG) == [(str(stream), 1, "opened", 1)]
+    assert sorted(db.execute(LOG)) == [
+        ("a", 1, "opened", 1), ("a", 2, *(("marten_skipped", {}) if skipping else ("wrong", 1))),
+        ("a", 3, "paid", 1), ("a", 4, "$closed", {}),
+        ("b", 1, "marten_compacted", {}), ("b", 2, "marten_compacted", {}), ("b", 3, "summary", 1),
+        ("b", 4, "paid", 1), ("b", 5, "sent", 1)]
+
+    db.execute("INSERT INTO mt_events VALUES (11, 'b', 7, 'after_a_gap')")
+    with raises_sqlstate("22023", "source_version"):
+        import_from(db, "from_marten")

@@ -37,17 +37,17 @@ CREATE FUNCTION public.refusal(records text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE format('CREATE TEMP VIEW source AS %s', records);
     PERFORM import_tenant('refused', 'source');
-    RETURN 'accepted';
+    RAISE invalid_parameter_value USING MESSAGE = 'accepted';
 EXCEPTION WHEN invalid_parameter_value THEN
     RETURN SQLERRM;
 END $$;
 -- As an edit that also corrects the trailer would leave it.
-CREATE FUNCTION public.resealed(change text, kind text DEFAULT 'event') RETURNS text LANGUAGE sql AS $$
+CREATE FUNCTION public.resealed(change text, kind text DEFAULT 'event', at int DEFAULT 7, without text DEFAULT '') RETURNS text LANGUAGE sql AS $$
     SELECT format($query$
-        WITH body AS (SELECT CASE WHEN record ->> 'kind' = %1$L AND (%1$L <> 'event' OR record -> 'tenant_offset' = '7')
-                                  THEN record || %2$L ELSE record END AS r FROM exported WHERE record ->> 'kind' <> 'trailer')
+        WITH body AS (SELECT CASE WHEN record ->> 'kind' = %1$L AND (%1$L <> 'event' OR record -> 'tenant_offset' = '%3$s')
+                                  THEN (record || %2$L) - %4$L ELSE record END AS r FROM exported WHERE record ->> 'kind' <> 'trailer')
         TABLE body UNION ALL SELECT record || jsonb_build_object('checksum', (SELECT sum(_digest(r))::text FROM body))
-        FROM exported WHERE record ->> 'kind' = 'trailer'$query$, kind, change)
+        FROM exported WHERE record ->> 'kind' = 'trailer'$query$, kind, change, at, without)
 $$;
 CREATE SEQUENCE public.passes;
 SELECT matches(refusal(records), cause, cause) FROM (VALUES
@@ -65,6 +65,47 @@ SELECT matches(refusal(records), cause, cause) FROM (VALUES
     (resealed('{"stream": "late"}', 'snapshot'), 'snapshot beyond'), (resealed('{"tenant_offset": 9999}', 'checkpoint'), 'checkpoint'),
     ($$SELECT replace(record::text, '1.50', CASE WHEN (SELECT nextval('passes')) = 1 THEN '1.50' ELSE '1.51' END)::jsonb
        FROM exported$$, 'changed while it was being read')) v (records, cause);
+
+-- What no append could have stored. The tenant "small" has these offsets:
+-- 1 and 2, one append to s; 3, erased; 4, in shut; 5, the $erased of 3; 6, the $closed of 4; 7, imported.
+ALTER TABLE exported RENAME TO large;
+CREATE VIEW public.one_event AS SELECT 1 AS position, 'old' AS stream, 'T' AS type, '{}'::jsonb AS data;
+DO $$ BEGIN
+    PERFORM create_tenant('small'), set_tenant('small');
+    PERFORM append('s', 0, 'id-1', '[{"type": "A"}, {"type": "B"}]'), append('gone', 0, NULL, '{"type": "A"}');
+    PERFORM append('shut', 0, NULL, '{"type": "A"}'), erase_stream('small', 'gone', 'asked to'), close_stream('shut', 1);
+    PERFORM import_events('small', 'one_event'), save_snapshot('s', 1, '1'), save_checkpoint('out', 1, 0, 1);
+END $$;
+SET ROLE boss;
+CREATE TABLE public.exported AS SELECT export_tenant('small') AS record;
+SELECT matches(refusal(resealed(change, 'event', at, without)), 'export is refused', format('%s at %s, less "%s"', change, at, without))
+FROM (VALUES
+    ('{"type": "$snapshot"}', 7, ''), ('{"type": 5}', 7, ''), ('{"stream": ""}', 7, ''), ('{"metadata": null}', 7, ''),
+    ('{"tags": [""]}', 7, ''), ('{"tags": ["t", "t"]}', 7, ''), ('{"tags": [1]}', 7, ''),
+    (jsonb_build_object('tags', ARRAY[repeat('t', 257)])::text, 7, ''),
+    ('{"recorded_at": "infinity"}', 7, ''), ('{"recorded_at": "now"}', 7, ''), ('{"surprise": 1}', 7, ''),
+    ('{"append_id": ""}', 7, ''), ('{"append_id": "id-1"}', 7, ''), ('{"append_id": "other"}', 2, ''),
+    ('{"append_position": 0}', 7, ''), ('{"append_position": 3}', 7, ''), ('{"append_position": 2}', 1, ''),
+    ('{"type": "$closed"}', 2, ''), ('{"type": "$closed"}', 4, ''), ('{"type": "$erased"}', 6, ''), ('{"type": "$erased"}', 7, ''),
+    ('{"type": "A"}', 5, ''), ('{}', 7, 'data'), ('{"erased": true}', 7, 'data'), ('{"erased": true}', 7, ''),
+    ('{"data": "back"}', 3, 'erased'), ('{"metadata": {"ip": 1}}', 3, ''), ('{"tags": ["t"]}', 3, '')) v (change, at, without);
+SELECT matches(refusal(resealed(change, kind)), 'export is refused', kind || change) FROM (VALUES
+    ('snapshot', '{"stream": "gone"}'), ('snapshot', '{"saved_at": "infinity"}'), ('checkpoint', '{"name": ""}'),
+    ('checkpoint', '{"attempts": -1}'), ('checkpoint', '{"failed_offset": 99}'), ('checkpoint', '{"lease_until": "infinity"}'),
+    ('positions', '{"first_offset": 8}'), ('positions', '{"first_offset": 1, "positions": ["2", "1"]}'),
+    ('positions', '{"first_offset": 1, "positions": ["1", null]}')) v (kind, change);
+SELECT is(import_tenant('sound', 'exported'), 7::bigint, 'unchanged, it loads');
+RESET ROLE;
+DROP TABLE exported;
+ALTER TABLE large RENAME TO exported;
+
+SELECT create_tenant('empty', false);
+SELECT is(outcome('boss', NULL, 'SELECT ' || call), '42501', call) FROM (VALUES
+    ($$_store_records('empty', ARRAY(SELECT record FROM exported WHERE record -> 'tenant_offset' = '9'))$$),
+    ($$_begin_import('empty')$$), ($$_end_import('empty', '{}')$$)) v (call);
+SELECT throws_ok($$SELECT _store_records('empty', ARRAY(SELECT record || '{"type": "$snapshot"}' FROM exported
+                                                        WHERE record -> 'tenant_offset' = '1'))$$,
+                 '22023', NULL, 'the events of a move are checked too');
 SELECT is_empty($$SELECT tenant FROM tenants WHERE tenant = 'refused' UNION ALL SELECT tenant FROM events WHERE tenant = 'refused'$$,
                 'a refused export leaves nothing');
 
@@ -97,4 +138,9 @@ CALL run_projections();
 SELECT bag_eq($$SELECT mode FROM handled WHERE tenant = 'a'$$, ARRAY['inline', 'async'], 'a replay rebuilds the read models');
 SELECT is(outcome('app', 'a', 'SELECT head_offset()'), '1506', 'the tenant is back');
 SELECT is_empty('TABLE retention_decisions', 'without the decision that deleted it');
+
+SELECT suspend_tenant('small'), decide_retention('small', 'delete', 'restore');
+CALL delete_tenant('small');
+SELECT decide_retention('small', 'retain', 'a lawsuit'), import_tenant('small', 'exported');
+SELECT results_eq('SELECT reason FROM retention_decisions', ARRAY['a lawsuit'], 'but a later decision to retain it stays');
 SELECT finish();

@@ -71,6 +71,26 @@ FROM (VALUES
 ) t (bad_row, error);
 SELECT is(head_offset(), 2504::bigint, 'none of them stored anything');
 
+DELETE FROM "Old Events" WHERE position = 10;
+SELECT matches(pg_temp.import_with(bad_row), '^22023 the source has gained', why) FROM (VALUES
+    ($$15, 's', 'T'$$, 'a late row is noticed though another is gone'), ($$20, 's', 'T'$$, 'also at a position that is taken')
+) t (bad_row, why);
+
+CREATE TABLE public.versioned (position int, stream text, type text DEFAULT 'T', data jsonb, source_version int, stream_closed boolean);
+GRANT SELECT, UPDATE ON versioned TO mover;
+INSERT INTO versioned (position, stream, source_version) VALUES (1, 'x', 1), (2, 'y', NULL), (3, 'x', 3);
+SET ROLE mover;
+SELECT create_tenant('v', false);
+SELECT throws_ok($$SELECT import_events('v', 'versioned')$$, '22023',
+                 '"source_version" of the row at position 3 is 3, but the event would get version 2', 'versions are checked');
+UPDATE versioned SET source_version = 2 WHERE position = 3;
+SELECT import_events('v', 'versioned');
+UPDATE versioned SET stream_closed = stream = 'x';
+SELECT import_events('v', 'versioned') FROM generate_series(1, 2);
+RESET ROLE;
+SELECT is(array_agg(stream || stream_version || type ORDER BY tenant_offset), '{x1T,y1T,x2T,x3$closed}',
+          'a stream that the source has closed since is closed once') FROM events WHERE tenant = 'v';
+
 CREATE VIEW public.no_data AS SELECT 1 AS position, 's' AS stream, 'T' AS type;
 SELECT throws_ok($$SELECT import_events('a', 'no_data')$$, '22023', 'public.no_data has no column "data"', 'a missing column');
 CREATE VIEW public.no_zone AS SELECT *, '{}'::jsonb AS data, localtimestamp AS recorded_at FROM no_data;
