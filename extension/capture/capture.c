@@ -10,19 +10,23 @@
 
 #include "access/htup_details.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 
 #include "base/name.h"
 #include "capture/capture.h"
+#include "capture/order.h"
 #include "log/append.h"
 #include "tenancy/scope.h"
 
 typedef struct CapturedRow
 {
+	HeapTuple version;
 	text *tenant;
 	text *stream;
 	Jsonb *columns;
@@ -33,6 +37,27 @@ static const char *const output_settings[][2] = {
 	{"TimeZone", "UTC"},		 {"DateStyle", "ISO"},	  {"IntervalStyle", "postgres"},
 	{"extra_float_digits", "1"}, {"bytea_output", "hex"},
 };
+
+/* The row with NULL for its excluded columns, so that they are neither fetched nor converted. */
+static HeapTuple
+blank_excluded(const Capture *capture, HeapTuple row, text **excluded, int count)
+{
+	TupleDesc columns = RelationGetDescr(capture->table);
+	Datum *values = palloc(columns->natts * sizeof(Datum));
+	bool *nulls = palloc(columns->natts * sizeof(bool));
+
+	heap_deform_tuple(row, columns, values, nulls);
+	for (int i = 0; i < columns->natts; i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(columns, i);
+		const char *name = NameStr(column->attname);
+
+		nulls[i] |= column->attisdropped;
+		for (int e = 0; e < count; e++)
+			nulls[i] |= name_is(excluded[e], name) && strcmp(name, capture->tenant_column) != 0;
+	}
+	return heap_form_tuple(columns, values, nulls);
+}
 
 static Jsonb *
 row_as_json(Relation table, HeapTuple row)
@@ -145,16 +170,19 @@ static CapturedRow *
 capture_row(const Capture *capture, HeapTuple row)
 {
 	text **excluded = NULL;
+	int excluded_count;
 	CapturedRow *captured;
 	Jsonb *document;
 
 	if (row == NULL)
 		return NULL;
-	document = row_as_json(capture->table, row);
-	for (int i = event_labels(capture->excluded_columns, &excluded); i-- > 0;)
+	excluded_count = event_labels(capture->excluded_columns, &excluded);
+	document = row_as_json(capture->table, blank_excluded(capture, row, excluded, excluded_count));
+	for (int i = 0; i < excluded_count; i++)
 		(void) column_value(capture, document, excluded[i]);
 
 	captured = palloc(sizeof(CapturedRow));
+	captured->version = row;
 	captured->tenant = row_tenant(capture, document);
 	captured->stream = row_stream(capture, document);
 	captured->columns = DatumGetJsonbP(DirectFunctionCall2(
@@ -175,8 +203,44 @@ add_image(JsonbParseState **builder, const char *key, const CapturedRow *row)
 	pushJsonbValue(builder, WJB_VALUE, &value);
 }
 
+/*
+ * Whether the change is part of removing the tenant from this database, which
+ * must leave no event behind. The removal runs triggers and cascades confined
+ * to the tenant, and they may insert and update as well. Rows that a deleted
+ * tenant has left in unprotected tables can be cleaned up at any time.
+ */
+static bool
+is_part_of_removal(const text *tenant, bool inserting)
+{
+	Oid grantee;
+	bool confined = InSecurityRestrictedOperation() && scope_range(&grantee) != NULL;
+	TenantState state;
+
+	if (inserting && !confined)
+		return false;
+	state = tenants_state(tenant);
+	return state == TENANT_DELETED || (state == TENANT_MOVED && confined);
+}
+
+/* It takes the tenant's lock, so the answer holds for the append. */
+static bool
+stream_has_ended(const CapturedRow *row)
+{
+	EventReader *reader;
+	const Event *last;
+	bool ended;
+
+	states_require(row->tenant, append_lock_tenant(row->tenant), ACTION_ERASE);
+	reader = event_reader_open(row->tenant, SnapshotSelf);
+	last = event_reader_last_of_stream(reader, row->stream);
+	ended = last != NULL && event_ends_stream(last);
+	event_reader_close(reader);
+	return ended;
+}
+
 static void
-append_change(const char *type, const CapturedRow *old, const CapturedRow *new)
+append_change(const Capture *capture, const char *type, const CapturedRow *old,
+			  const CapturedRow *new)
 {
 	const CapturedRow *row = new != NULL ? new : old;
 	AppendCommand command = {.tenant = row->tenant};
@@ -184,11 +248,21 @@ append_change(const char *type, const CapturedRow *old, const CapturedRow *new)
 	Jsonb *data;
 
 	scope_require_allowed(row->tenant);
-
-	/* delete_tenant is removing the rows, and must leave no event behind. */
-	if (new == NULL && tenants_state(row->tenant) == TENANT_DELETED)
+	if (is_part_of_removal(row->tenant, old == NULL))
 		return;
 	scope_require_access(ACCESS_WRITE);
+
+	/* After an erasure the row must be able to go too, and its values must not come back. */
+	if (old != NULL && stream_has_ended(old))
+	{
+		ereport(WARNING,
+				(errmsg("a change of the captured table \"%s\" makes no event",
+						RelationGetRelationName(capture->table)),
+				 errdetail("Stream \"%.*s\" is closed or erased.", NAME_FORMAT(old->stream))));
+		return;
+	}
+	order_admit(capture, row->tenant, row->stream, old != NULL ? old->version : NULL,
+				new != NULL ? new->version : NULL);
 
 	pushJsonbValue(&builder, WJB_BEGIN_OBJECT, NULL);
 	add_image(&builder, "old", old);
@@ -212,11 +286,11 @@ capture_change(const Capture *capture, HeapTuple old_row, HeapTuple new_row)
 		name_equals(old->stream, new->stream))
 	{
 		if (compareJsonbContainers(&old->columns->root, &new->columns->root) != 0)
-			append_change("RowUpdated", old, new);
+			append_change(capture, "RowUpdated", old, new);
 		return;
 	}
 	if (old != NULL)
-		append_change("RowDeleted", old, NULL);
+		append_change(capture, "RowDeleted", old, NULL);
 	if (new != NULL)
-		append_change("RowInserted", NULL, new);
+		append_change(capture, "RowInserted", NULL, new);
 }

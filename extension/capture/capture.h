@@ -11,6 +11,7 @@
 typedef struct Capture
 {
 	Relation table;
+	Oid trigger;
 	const char *stream_prefix;
 	const char *tenant_column; /* empty: the tenant in scope */
 	Datum key_columns;		   /* text[] */

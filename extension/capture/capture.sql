@@ -12,8 +12,11 @@ CREATE OR REPLACE FUNCTION eventloom._pin_scope() RETURNS boolean
 CREATE OR REPLACE FUNCTION eventloom._capture_truncate() RETURNS trigger
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_capture_truncate';
 
+CREATE OR REPLACE FUNCTION eventloom._capture_ddl() RETURNS event_trigger
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_capture_ddl';
+
 CREATE OR REPLACE FUNCTION eventloom._record_capture(relation regclass) RETURNS void
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     definition text := (SELECT pg_get_triggerdef(t.oid) FROM pg_trigger t
                         WHERE t.tgrelid = relation AND t.tgname = 'eventloom_capture');
@@ -23,15 +26,21 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION eventloom.capture_table(
-    "table" regclass, stream_prefix text, tenant_column name DEFAULT NULL, exclude text[] DEFAULT '{}'
-) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+-- Checks the arguments of capture_table, and returns the statement that creates the trigger.
+CREATE OR REPLACE FUNCTION eventloom._capture_definition("table" regclass, stream_prefix text, tenant_column name, exclude text[])
+    RETURNS text
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     key text[];
     unknown text[];
 BEGIN
     PERFORM eventloom._check_root_table("table"), eventloom._check_name(stream_prefix, 'stream_prefix', 256);
+    IF EXISTS (SELECT FROM pg_inherits i JOIN pg_class c ON c.oid = i.inhrelid
+               WHERE i.inhparent = "table" AND NOT c.relispartition) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s has inheritance children, whose rows would not be captured', "table"),
+            DETAIL = 'They share neither its triggers nor its primary key.', HINT = 'Partitions can be captured.';
+    END IF;
     exclude := ARRAY(SELECT unnest(exclude));
     tenant_column := coalesce(tenant_column, (SELECT m.tenant_column FROM eventloom._manifest m WHERE m.relation = "table"));
 
@@ -54,26 +63,20 @@ BEGIN
             MESSAGE = 'a column of the primary key cannot be excluded', DETAIL = 'It is part of the stream''s name.';
     END IF;
 
-    EXECUTE format('DROP TRIGGER IF EXISTS eventloom_capture ON %s', "table");
-    EXECUTE format('CREATE CONSTRAINT TRIGGER eventloom_capture AFTER INSERT OR UPDATE OR DELETE ON %s
-                    DEFERRABLE INITIALLY DEFERRED FOR EACH ROW %s EXECUTE FUNCTION eventloom._capture(%L, %L, %L, %L)',
-                   "table", CASE WHEN tenant_column IS NULL THEN 'WHEN (eventloom._pin_scope())' END,
-                   stream_prefix, coalesce(tenant_column, ''), key, exclude);
-    EXECUTE format('CREATE OR REPLACE TRIGGER eventloom_capture_truncate AFTER TRUNCATE ON %s
-                    EXECUTE FUNCTION eventloom._capture_truncate()', "table");
-    PERFORM eventloom._record_capture("table");
+    RETURN format('CREATE CONSTRAINT TRIGGER eventloom_capture AFTER INSERT OR UPDATE OR DELETE ON %s
+                   DEFERRABLE INITIALLY DEFERRED FOR EACH ROW %s EXECUTE FUNCTION eventloom._capture(%L, %L, %L, %L)',
+                  "table", CASE WHEN tenant_column IS NULL THEN 'WHEN (eventloom._pin_scope())' END,
+                  stream_prefix, coalesce(tenant_column, ''), key, exclude);
 END
 $$;
+
+CREATE OR REPLACE FUNCTION eventloom.capture_table(
+    "table" regclass, stream_prefix text, tenant_column name DEFAULT NULL, exclude text[] DEFAULT '{}'
+) RETURNS void
+    LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'eventloom_capture_table';
 COMMENT ON FUNCTION eventloom.capture_table IS
     'Turns a table''s inserts, updates and deletes into events, in one stream for each primary key.';
 
 CREATE OR REPLACE FUNCTION eventloom.uncapture_table("table" regclass) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
-BEGIN
-    PERFORM eventloom._check_own_table("table");
-    EXECUTE format('DROP TRIGGER IF EXISTS eventloom_capture ON %s', "table");
-    EXECUTE format('DROP TRIGGER IF EXISTS eventloom_capture_truncate ON %s', "table");
-    PERFORM eventloom._record_capture("table");
-END
-$$;
+    LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'eventloom_uncapture_table';
 COMMENT ON FUNCTION eventloom.uncapture_table IS 'Undoes capture_table. The events stay.';

@@ -11,6 +11,8 @@
 
 #include "base/call.h"
 #include "capture/capture.h"
+#include "capture/order.h"
+#include "capture/setup.h"
 #include "tenancy/scope.h"
 
 PG_FUNCTION_INFO_V1(eventloom_capture);
@@ -28,7 +30,10 @@ eventloom_capture(PG_FUNCTION_ARGS)
 		trigger->tg_trigger->tgnargs != 4)
 		ereport(ERROR, (errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 						errmsg("this trigger was not made by eventloom.capture_table()")));
-	capture = (Capture){trigger->tg_relation, arguments[0], arguments[1],
+	capture = (Capture){trigger->tg_relation,
+						trigger->tg_trigger->tgoid,
+						arguments[0],
+						arguments[1],
 						OidInputFunctionCall(F_ARRAY_IN, arguments[2], TEXTOID, -1),
 						OidInputFunctionCall(F_ARRAY_IN, arguments[3], TEXTOID, -1)};
 
@@ -43,10 +48,15 @@ eventloom_capture(PG_FUNCTION_ARGS)
 Datum
 eventloom_capture_truncate(PG_FUNCTION_ARGS)
 {
-	const char *table = RelationGetRelationName(call_trigger(fcinfo)->tg_relation);
+	Relation table = call_trigger(fcinfo)->tg_relation;
 
-	ereport(WARNING, (errmsg("TRUNCATE of the captured table \"%s\" makes no events", table),
-					  errhint("Use DELETE, or append an event of your own.")));
+	order_forget();
+
+	/* A partition that has been detached keeps this trigger. */
+	if (setup_is_captured(RelationGetRelid(table)))
+		ereport(WARNING, (errmsg("TRUNCATE of the captured table \"%s\" makes no events",
+								 RelationGetRelationName(table)),
+						  errhint("Use DELETE, or append an event of your own.")));
 	PG_RETURN_POINTER(NULL);
 }
 

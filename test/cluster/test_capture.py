@@ -3,6 +3,8 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from harness import raises_sqlstate
 from read_model import RUN, SCHEMA, add_tenants, matches_log, status
 
@@ -77,3 +79,50 @@ def test_only_an_async_handler_can_write_to_a_captured_table(db):
     with raises_sqlstate("42501", "deferred trigger"):
         db.execute("SELECT eventloom.create_projection('welcome', 2, 'welcome', 'inline', "
                    "'{RowInserted}')")
+
+
+def test_what_changes_rows_without_events_is_warned_of(db):
+    add_tenants(db, "a")
+    owner = db.create_role("eventloom_admin")
+    db.execute(f"GRANT CREATE ON SCHEMA public TO {owner}")
+    conn = db.connect(owner)
+    conn.execute("""
+        CREATE TABLE plain (id int PRIMARY KEY);
+        CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id);
+        CREATE TABLE early PARTITION OF parted FOR VALUES IN (1);
+        SELECT eventloom.capture_table('parted', 'p'), eventloom.capture_table('plain', 'q')""")
+    warnings = []
+    conn.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+    for statement, warned in [
+        ("TRUNCATE early", True),
+        ("CREATE TABLE late PARTITION OF parted FOR VALUES IN (2)", False),
+        ("TRUNCATE late", True),
+        ("CREATE TABLE loose (id int NOT NULL)", False),
+        ("ALTER TABLE parted ATTACH PARTITION loose FOR VALUES IN (3)", True),
+        ("TRUNCATE loose", True),
+        ("ALTER TABLE parted DETACH PARTITION loose", True),
+        ("TRUNCATE loose", False),
+        ("DROP TABLE late", True),
+        ("ALTER TABLE plain ADD n int", False),
+        ("ALTER TABLE plain ALTER n TYPE bigint USING n * 100", True),
+        ("CREATE TABLE child () INHERITS (plain)", True),
+        ("ALTER TABLE child NO INHERIT plain", False),
+        ("ALTER TABLE child INHERIT plain", True),
+        ("SELECT eventloom.uncapture_table('parted')", False),
+        ("TRUNCATE early; DROP TABLE early; DROP TABLE plain, child", False),
+    ]:
+        warnings.clear()
+        conn.execute(statement)
+        assert ["no events" in warning for warning in warnings] == [True] * warned, statement
+
+
+@pytest.mark.slow
+def test_an_excluded_column_may_be_too_large_for_json(db):
+    add_tenants(db, "a")
+    db.execute("""
+        CREATE TABLE files (org text, id int PRIMARY KEY, body bytea COMPRESSION lz4);
+        INSERT INTO files VALUES ('a', 1, repeat(repeat('x', 1000), 135000)::bytea);
+        SELECT eventloom.capture_table('files', 'file-', 'org', '{body}');
+        GRANT DELETE ON files TO PUBLIC""")
+    db.execute("DELETE FROM files", user=db.create_role("eventloom_writer", "eventloom_service"))
+    assert db.value("SELECT data FROM eventloom.events") == {"old": {"org": "a", "id": 1}}
