@@ -19,6 +19,7 @@
 
 #include "base/name.h"
 #include "base/sqlstate.h"
+#include "commit/barrier.h"
 #include "commit/counters.h"
 #include "commit/group_commit.h"
 #include "commit/wakeup.h"
@@ -91,9 +92,13 @@ check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
 	int64 version = last != NULL ? last->stream_version : 0;
 
 	if (last != NULL && event_ends_stream(last) && entry->event_count > 0 && !erasing)
+	{
+		/* Unlike a conflict, this answer is final: a crash must not take it back. */
+		barrier_wait(last->writer);
 		ereport(ERROR, (errcode(ERRCODE_STREAM_CLOSED),
 						errmsg("stream \"%.*s\" is closed", NAME_FORMAT(entry->stream)),
 						errdetail("It ends with a %.*s event.", NAME_FORMAT(last->type))));
+	}
 	if (entry->previous != NULL)
 		version = entry->previous->version_after;
 	if (expected_matches(entry->expected, version))
@@ -149,7 +154,8 @@ static void
 write_batch(void *state)
 {
 	Batch *batch = state;
-	bool runs_user_code = event_writer_has_triggers(batch->writer);
+	bool runs_user_code = event_writer_has_triggers(batch->writer) ||
+						  event_writer_has_tag_triggers(batch->events, batch->count);
 
 	if (!runs_user_code)
 		group_commit_begin_own_writes();

@@ -9,6 +9,7 @@
 #include "base/call.h"
 #include "base/name.h"
 #include "log/append.h"
+#include "store/actor.h"
 #include "store/envelope.h"
 #include "tenancy/caller.h"
 
@@ -128,6 +129,8 @@ Datum
 eventloom_append_erased(PG_FUNCTION_ARGS)
 {
 	AppendCommand command = {.erasing = true};
+	Rights previous;
+	Datum result;
 	Rows rows;
 
 	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
@@ -135,5 +138,8 @@ eventloom_append_erased(PG_FUNCTION_ARGS)
 	command.tenant = call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES);
 	command_single_event(&command, call_name(fcinfo, 1, "stream", MAX_STREAM_BYTES),
 						 EXPECT_STREAM_EXISTS, cstring_to_text(EVENT_TYPE_ERASED), NULL);
-	return execute(&rows, &command);
+	previous = actor_begin();
+	result = execute(&rows, &command);
+	actor_end(previous);
+	return result;
 }

@@ -10,6 +10,10 @@ CREATE OR REPLACE FUNCTION eventloom._blank_stream(tenant text, stream text) RET
 DECLARE
     erased bigint;
 BEGIN
+    PERFORM eventloom._check_triggers('eventloom.events', 'UPDATE'),
+            eventloom._check_triggers('eventloom.event_tags', 'DELETE'),
+            eventloom._check_triggers('eventloom.snapshots', 'DELETE');
+
     DELETE FROM eventloom.event_tags g
     USING eventloom.events e, unnest(e.tags) AS t (tag)
     WHERE e.tenant = _blank_stream.tenant AND e.stream = _blank_stream.stream
@@ -30,6 +34,9 @@ CREATE OR REPLACE FUNCTION eventloom.erase_stream(tenant text, stream text, reas
 DECLARE
     last_type text;
     erased bigint := 0;
+    refusing_schema text;
+    refusing_table text;
+    refusing_constraint text;
 BEGIN
     PERFORM eventloom._check_name(stream, 'stream', 512), eventloom._check_name(reason, 'reason', 4096),
             eventloom._require_read_committed('erase_stream');
@@ -44,8 +51,20 @@ BEGIN
     END IF;
 
     IF last_type <> '$erased' THEN
-        erased := eventloom._blank_stream(tenant, stream);
-        PERFORM eventloom._append_erased(tenant, stream);
+        BEGIN
+            erased := eventloom._blank_stream(tenant, stream);
+            PERFORM eventloom._append_erased(tenant, stream);
+        EXCEPTION WHEN check_violation OR not_null_violation THEN
+            GET STACKED DIAGNOSTICS
+                refusing_schema = SCHEMA_NAME, refusing_table = TABLE_NAME, refusing_constraint = CONSTRAINT_NAME;
+            IF (refusing_schema, refusing_table) <> ('eventloom', 'events') THEN
+                RAISE;
+            END IF;
+            RAISE USING ERRCODE = SQLSTATE, MESSAGE = SQLERRM,
+                SCHEMA = refusing_schema, TABLE = refusing_table, CONSTRAINT = refusing_constraint,
+                DETAIL = 'Erasure sets data to NULL, empties metadata and tags, and appends a $erased event with no append id.',
+                HINT = 'Let the constraint pass both: CHECK (data IS NULL OR type = ''$erased'' OR ...).';
+        END;
     END IF;
 
     PERFORM eventloom._audit('erase_stream', tenant,

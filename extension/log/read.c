@@ -269,19 +269,25 @@ eventloom_list_streams(PG_FUNCTION_ARGS)
 
 	inclusive = name_compare(prefix, stream) > 0;
 	stream = name_copy(inclusive ? prefix : stream);
-	while (wanted-- > 0 &&
+	while (wanted > 0 &&
 		   (first = event_reader_stream_after(read.reader, stream, inclusive)) != NULL &&
 		   name_starts_with(first->stream, prefix))
 	{
+		const Event *last;
 		Datum values[2];
 		bool nulls[2] = {false, false};
 
 		pfree(stream);
 		stream = name_copy(first->stream);
 		inclusive = false;
+
+		/* None, if the stream began with events that the snapshot cannot see. */
+		last = event_reader_last_of_stream(read.reader, stream);
+		if (last == NULL)
+			continue;
+		wanted--;
 		values[0] = PointerGetDatum(stream);
-		values[1] = Int64GetDatum(
-			hand_out(&read, event_reader_last_of_stream(read.reader, stream))->stream_version);
+		values[1] = Int64GetDatum(hand_out(&read, last)->stream_version);
 		call_add_row(&rows, values, nulls);
 	}
 	end_read(&read);

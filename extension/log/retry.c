@@ -74,6 +74,9 @@ retry_find(EventReader *reader, AppendCommand *command)
 	if (first == NULL)
 		return false;
 
+	/* Both answers are final, so neither may rest on a commit that a crash could undo. */
+	barrier_wait(first->writer);
+
 	/* The events of one append have consecutive offsets. */
 	event_reader_scan_log(reader, first->tenant_offset,
 						  first->tenant_offset + command->event_count);

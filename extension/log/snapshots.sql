@@ -8,7 +8,7 @@ CREATE OR REPLACE FUNCTION eventloom._save_snapshot(
 DECLARE
     erased boolean;
 BEGIN
-    PERFORM eventloom._writable(tenant);
+    PERFORM eventloom._writable(tenant), eventloom._check_triggers('eventloom.snapshots', 'INSERT, UPDATE');
 
     -- The lock puts this before or after an erasure, without holding up appends.
     SELECT e.data IS NULL OR e.type = '$erased' INTO erased FROM eventloom.events e

@@ -9,6 +9,7 @@
 #include "utils/timestamp.h"
 
 #include "base/call.h"
+#include "store/actor.h"
 #include "store/audit.h"
 #include "store/inserter.h"
 
@@ -33,8 +34,10 @@ audit_record(const char *action, const text *tenant, Datum detail)
 		[AUDIT_DETAIL] = detail,
 	};
 	bool nulls[AUDIT_COLUMNS] = {[AUDIT_TENANT] = tenant == NULL};
+	Rights previous = actor_begin();
 
 	inserter_insert_one(TABLE_AUDIT, values, nulls);
+	actor_end(previous);
 }
 
 /* _audit(action, tenant, detail) */

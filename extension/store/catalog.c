@@ -4,7 +4,7 @@
  *
  * Direct access trusts column numbers and types, so each is verified before
  * first use, and again after any invalidation of one of the tables. Indexes
- * are recognized by their columns, not their names, which keeps them usable
+ * are recognized by their definitions, not their names, which keeps them usable
  * through REINDEX CONCURRENTLY. Nothing depends on search_path.
  */
 #include "postgres.h"
@@ -16,11 +16,13 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_am.h"
 #include "catalog/pg_collation.h"
+#include "catalog/pg_operator.h"
 #include "catalog/pg_opfamily.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
 #include "commands/extension.h"
 #include "commands/trigger.h"
+#include "rewrite/rewriteDefine.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
@@ -40,7 +42,7 @@ typedef struct TableShape
 	const char *name;
 	int column_count;
 	Oid types[MAX_TABLE_COLUMNS];
-	int checks; /* CHECK constraints of our own */
+	uint32 nullable; /* a bit for each column that we do not declare NOT NULL */
 } TableShape;
 
 typedef struct IndexShape
@@ -49,25 +51,28 @@ typedef struct IndexShape
 	StoreTable table;
 	int key_count;
 	int keys[MAX_INDEX_KEYS];
-	bool partial;
+	bool partial; /* to the first event of each append that has an id */
 } IndexShape;
 
 /* clang-format off */
 static const TableShape table_shapes[TABLE_COUNT] = {
 	[TABLE_STORE] = {"store", STORE_COLUMNS, {BOOLOID, BOOLOID}},
-	[TABLE_TENANTS] = {"tenants", TENANTS_COLUMNS, {TEXTOID, TEXTOID, TIMESTAMPTZOID}, .checks = 1},
+	[TABLE_TENANTS] = {"tenants", TENANTS_COLUMNS, {TEXTOID, TEXTOID, TIMESTAMPTZOID}},
 	[TABLE_TENANT_GRANTS] = {"tenant_grants", GRANTS_COLUMNS, {TEXTOID, REGROLEOID}},
 	[TABLE_EVENTS] = {"events", EVENTS_COLUMNS,
 		{TEXTOID, TEXTOID, INT8OID, INT8OID, UUIDOID, TEXTOID, JSONBOID, JSONBOID, TEXTARRAYOID,
-		 TEXTOID, TIMESTAMPTZOID, INT4OID}},
+		 TEXTOID, TIMESTAMPTZOID, INT4OID}, 1 << EVENTS_DATA | 1 << EVENTS_APPEND_ID},
 	[TABLE_EVENT_TAGS] = {"event_tags", TAGS_COLUMNS, {TEXTOID, TEXTOID, INT8OID}},
 	[TABLE_IMPORTED_POSITIONS] = {"imported_positions", POSITIONS_COLUMNS,
 		{TEXTOID, INT8OID, INT8OID, INT8ARRAYOID}},
 	[TABLE_SNAPSHOTS] = {"snapshots", SNAPSHOTS_COLUMNS,
 		{TEXTOID, TEXTOID, INT4OID, INT8OID, JSONBOID, TIMESTAMPTZOID}},
 	[TABLE_PROJECTIONS] = {"projections", PROJECTIONS_COLUMNS,
-		{TEXTOID, INT4OID, TEXTOID, TEXTOID, TEXTARRAYOID, REGROLEOID, TEXTOID, TEXTOID}},
-	[TABLE_AUDIT] = {"audit", AUDIT_COLUMNS, {TIMESTAMPTZOID, TEXTOID, TEXTOID, TEXTOID, JSONBOID}},
+		{TEXTOID, INT4OID, TEXTOID, TEXTOID, TEXTARRAYOID, REGROLEOID, TEXTOID, TEXTOID},
+		1 << PROJECTIONS_HANDLER | 1 << PROJECTIONS_TYPES | 1 << PROJECTIONS_OWNER |
+		1 << PROJECTIONS_SEARCH_PATH | 1 << PROJECTIONS_HOME},
+	[TABLE_AUDIT] = {"audit", AUDIT_COLUMNS, {TIMESTAMPTZOID, TEXTOID, TEXTOID, TEXTOID, JSONBOID},
+		1 << AUDIT_TENANT},
 };
 
 static const IndexShape index_shapes[INDEX_COUNT] = {
@@ -100,7 +105,7 @@ static int storage_format;
 static Oid table_oids[TABLE_COUNT];
 static uint64 verified_generation[TABLE_COUNT];
 static TableLayout layouts[TABLE_COUNT];
-static bool has_other_indexes[TABLE_COUNT];
+static bool has_additions[TABLE_COUNT];
 static Oid index_oids[INDEX_COUNT];
 
 static void
@@ -207,7 +212,7 @@ find_layout(Relation relation, const TableShape *shape, TableLayout *layout)
 	{
 		if (TupleDescAttr(stored, i)->attisdropped)
 			continue;
-		if (found.count == shape->column_count ||
+		if (found.count == shape->column_count || TupleDescAttr(stored, i)->attgenerated != 0 ||
 			TupleDescAttr(stored, i)->atttypid != shape->types[found.count])
 			return false;
 		found.attributes[found.count++] = (AttrNumber) (i + 1);
@@ -219,23 +224,62 @@ find_layout(Relation relation, const TableShape *shape, TableLayout *layout)
 }
 
 static bool
+is_events_column(const Node *node, int column)
+{
+	return IsA(node, Var) &&
+		   ((const Var *) node)->varattno == layouts[TABLE_EVENTS].attributes[column];
+}
+
+/* Whether it is exactly: append_id IS NOT NULL AND append_position = 1 */
+static bool
+is_append_id_predicate(List *predicate)
+{
+	const NullTest *has_id;
+	const OpExpr *is_first;
+	const Const *one;
+
+	if (list_length(predicate) != 2 || !IsA(linitial(predicate), NullTest) ||
+		!IsA(lsecond(predicate), OpExpr))
+		return false;
+	has_id = linitial(predicate);
+	is_first = lsecond(predicate);
+	if (has_id->nulltesttype != IS_NOT_NULL || is_first->opno != Int4EqualOperator)
+		return false;
+	one = lsecond(is_first->args);
+	return is_events_column((Node *) has_id->arg, EVENTS_APPEND_ID) &&
+		   is_events_column(linitial(is_first->args), EVENTS_APPEND_POSITION) && IsA(one, Const) &&
+		   !one->constisnull && DatumGetInt32(one->constvalue) == 1;
+}
+
+static bool
 index_has_shape(Relation index, const IndexShape *shape)
 {
 	Form_pg_index form = index->rd_index;
+	List *predicate = RelationGetIndexPredicate(index);
 
 	if (index->rd_rel->relam != BTREE_AM_OID || !form->indisvalid || !form->indisunique ||
 		!form->indimmediate || form->indnatts != shape->key_count ||
 		form->indnkeyatts != shape->key_count ||
-		(RelationGetIndexPredicate(index) != NIL) != shape->partial)
+		(shape->partial ? !is_append_id_predicate(predicate) : predicate != NIL))
 		return false;
 	for (int i = 0; i < shape->key_count; i++)
 		if (form->indkey.values[i] != layouts[shape->table].attributes[shape->keys[i]] ||
-			index->rd_indoption[i] != 0 ||
+			index->rd_indoption[i] != 0 || index->rd_opfamily[i] >= FirstNormalObjectId ||
 			(OidIsValid(index->rd_indcollation[i]) &&
 			 (index->rd_indcollation[i] != C_COLLATION_OID ||
 			  index->rd_opfamily[i] != TEXT_BTREE_FAM_OID)))
 			return false;
 	return true;
+}
+
+static bool
+has_added_not_null(StoreTable table, Relation relation)
+{
+	for (int i = 0; i < layouts[table].count; i++)
+		if ((table_shapes[table].nullable & 1 << i) != 0 &&
+			TupleDescAttr(RelationGetDescr(relation), layouts[table].attributes[i] - 1)->attnotnull)
+			return true;
+	return false;
 }
 
 static void
@@ -268,7 +312,7 @@ verify_table(StoreTable table, Relation relation)
 			}
 		index_close(index, AccessShareLock);
 	}
-	has_other_indexes[table] = list_length(indexes) > recognized;
+	has_additions[table] = list_length(indexes) > recognized || has_added_not_null(table, relation);
 	list_free(indexes);
 }
 
@@ -323,6 +367,20 @@ catalog_open_index(StoreIndex index, LOCKMODE lock)
 	return index_open(index_oids[index], lock);
 }
 
+/* Rules rewrite statements, and C code inserts without one. */
+static void
+refuse_insert_rules(Relation relation)
+{
+	for (int i = 0; relation->rd_rules != NULL && i < relation->rd_rules->numLocks; i++)
+		if (relation->rd_rules->rules[i]->event == CMD_INSERT &&
+			relation->rd_rules->rules[i]->enabled != RULE_DISABLED)
+			ereport(ERROR,
+					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					 errmsg("table eventloom.%s has a rule on INSERT, which cannot be applied",
+							RelationGetRelationName(relation)),
+					 errhint("Drop the rule, and use a trigger instead.")));
+}
+
 bool
 catalog_is_customized(StoreTable table, Relation relation)
 {
@@ -330,8 +388,8 @@ catalog_is_customized(StoreTable table, Relation relation)
 	const TriggerDesc *triggers = relation->trigdesc;
 
 	ensure_verified(table, relation);
-	return has_other_indexes[table] ||
-		   (constraints != NULL && constraints->num_check > table_shapes[table].checks) ||
+	refuse_insert_rules(relation);
+	return has_additions[table] || (constraints != NULL && constraints->num_check > 0) ||
 		   (triggers != NULL &&
 			(triggers->trig_insert_before_row || triggers->trig_insert_after_row ||
 			 triggers->trig_insert_before_statement || triggers->trig_insert_after_statement));

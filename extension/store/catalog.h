@@ -73,7 +73,10 @@ extern const TableLayout *catalog_layout(Relation relation);
 
 extern Oid catalog_table_oid(StoreTable table);
 
-/* Whether an open table has an index, constraint or INSERT trigger that is not ours. */
+/*
+ * Whether an insert into an open table needs the executor: for an index or NOT NULL that
+ * is not ours, or any CHECK or INSERT trigger. Raises 55000 for a rule on INSERT.
+ */
 extern bool catalog_is_customized(StoreTable table, Relation relation);
 
 /*

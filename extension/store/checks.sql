@@ -6,6 +6,10 @@ CREATE OR REPLACE FUNCTION eventloom._check_name(value text, argument text, max_
 CREATE OR REPLACE FUNCTION eventloom._check_given(value anyelement, argument text) RETURNS void
     LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'eventloom_check_given';
 
+-- Before a statement with our rights on one of our tables: refuses a trigger that would borrow them.
+CREATE OR REPLACE FUNCTION eventloom._check_triggers("table" regclass, commands text) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_check_triggers';
+
 -- For work that must see everything committed before it got a lock.
 CREATE OR REPLACE FUNCTION eventloom._require_read_committed(action text) RETURNS void
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$

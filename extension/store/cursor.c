@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "access/itup.h"
 #include "access/relscan.h"
 #include "access/tableam.h"
 #include "access/xact.h"
@@ -15,7 +16,6 @@
 
 #include "base/compat.h"
 #include "store/cursor.h"
-#include "store/last_entry.h"
 #include "store/row.h"
 
 /* Operator functions by B-tree strategy. */
@@ -35,6 +35,7 @@ cursor_open(Cursor *cursor, Relation table, StoreIndex index, Snapshot snapshot)
 {
 	cursor->table = table;
 	cursor->layout = catalog_layout(table);
+	cursor->which = index;
 	cursor->index = catalog_open_index(index, AccessShareLock);
 	cursor->snapshot = snapshot;
 	cursor->scan = NULL;
@@ -51,11 +52,17 @@ cursor_close(Cursor *cursor)
 	index_close(cursor->index, NoLock);
 }
 
+static void
+keep_names(Cursor *cursor, int count)
+{
+	cursor->key_count = cursor->name_count = count;
+	cursor->positioned = cursor->visits_dead = cursor->reads_numbers = false;
+}
+
 void
 cursor_restart(Cursor *cursor)
 {
-	cursor->key_count = 0;
-	cursor->positioned = false;
+	keep_names(cursor, 0);
 }
 
 static void
@@ -74,12 +81,21 @@ void
 cursor_where_name(Cursor *cursor, int column, StrategyNumber test, const text *value)
 {
 	add_key(cursor, column, test, text_tests[test], PointerGetDatum(value));
+	cursor->name_count++;
 }
 
 void
 cursor_where_number(Cursor *cursor, int column, StrategyNumber test, int64 value)
 {
 	add_key(cursor, column, test, int8_tests[test], Int64GetDatum(value));
+}
+
+void
+cursor_between(Cursor *cursor, int column, int64 from, int64 to)
+{
+	keep_names(cursor, cursor->name_count);
+	cursor_where_number(cursor, column, BTGreaterEqualStrategyNumber, from);
+	cursor_where_number(cursor, column, BTLessEqualStrategyNumber, to);
 }
 
 static void
@@ -93,6 +109,11 @@ position(Cursor *cursor)
 	if (cursor->scan == NULL)
 		cursor->scan = compat_index_beginscan(cursor->table, cursor->index, cursor->snapshot,
 											  cursor->key_count);
+
+	/* A standby must never trust the marks of dead entries, which are the primary's. */
+	cursor->scan->ignore_killed_tuples =
+		!cursor->visits_dead && !cursor->scan->xactStartedInRecovery;
+	cursor->scan->xs_want_itup = cursor->reads_numbers;
 	index_rescan(cursor->scan, cursor->keys, cursor->key_count, NULL, 0);
 	cursor->positioned = true;
 }
@@ -107,16 +128,52 @@ cursor_next(Cursor *cursor, ScanDirection direction)
 }
 
 bool
-cursor_last(Cursor *cursor)
+cursor_next_entry(Cursor *cursor, ScanDirection direction)
 {
-	LastEntry result = LAST_ENTRY_UNSURE;
+	CHECK_FOR_INTERRUPTS();
+	if (!cursor->positioned)
+		position(cursor);
+	return index_getnext_tid(cursor->scan, direction) != NULL;
+}
 
+bool
+cursor_fetch(Cursor *cursor)
+{
+	return index_fetch_heap(cursor->scan, cursor->row);
+}
+
+int64
+cursor_entry_number(const Cursor *cursor)
+{
+	TupleDesc columns = cursor->scan->xs_itupdesc;
+	bool null;
+
+	return DatumGetInt64(index_getattr(cursor->scan->xs_itup, columns->natts, columns, &null));
+}
+
+bool
+cursor_is_serializable(const Cursor *cursor)
+{
+	return IsolationIsSerializable() && IsMVCCSnapshot(cursor->snapshot);
+}
+
+LastEntry
+cursor_last_entry(Cursor *cursor)
+{
 	CHECK_FOR_INTERRUPTS();
 
 	/* A serializable read needs the predicate locks that only a scan takes. */
-	if (!IsolationIsSerializable() || !IsMVCCSnapshot(cursor->snapshot))
-		result = last_entry_find(cursor->table, cursor->index, cursor->keys, cursor->key_count,
-								 cursor->snapshot, cursor->row);
+	if (cursor_is_serializable(cursor))
+		return LAST_ENTRY_UNSURE;
+	return last_entry_find(cursor->table, cursor->index, cursor->keys, cursor->name_count,
+						   cursor->snapshot, cursor->row);
+}
+
+bool
+cursor_last(Cursor *cursor)
+{
+	LastEntry result = cursor_last_entry(cursor);
+
 	return result == LAST_ENTRY_UNSURE ? cursor_next(cursor, BackwardScanDirection)
 									   : result == LAST_ENTRY_FOUND;
 }

@@ -12,6 +12,7 @@
 #include "executor/tuptable.h"
 
 #include "store/catalog.h"
+#include "store/last_entry.h"
 
 #define MAX_CURSOR_KEYS 4
 
@@ -19,13 +20,19 @@ typedef struct Cursor
 {
 	Relation table;
 	const TableLayout *layout;
+	StoreIndex which;
 	Relation index;
 	Snapshot snapshot;
 	IndexScanDesc scan;
 	TupleTableSlot *row;
 	ScanKeyData keys[MAX_CURSOR_KEYS];
 	int key_count;
+	int name_count; /* the keys that are names, which come first */
 	bool positioned;
+
+	/* Options of one search, to be set after its conditions. */
+	bool visits_dead;	/* entries that are marked dead too, so that no step goes far */
+	bool reads_numbers; /* for cursor_entry_number */
 } Cursor;
 
 /* The table stays the caller's to close. */
@@ -42,11 +49,27 @@ extern void cursor_where_name(Cursor *cursor, int column, StrategyNumber test, c
 extern void cursor_where_number(Cursor *cursor, int column, StrategyNumber test, int64 value);
 extern bool cursor_next(Cursor *cursor, ScanDirection direction);
 
+/* Starts a search with the same names, for an inclusive range of numbers. */
+extern void cursor_between(Cursor *cursor, int column, int64 from, int64 to);
+
+/* cursor_next in two steps: to an index entry, and to its row if the snapshot sees one. */
+extern bool cursor_next_entry(Cursor *cursor, ScanDirection direction);
+extern bool cursor_fetch(Cursor *cursor);
+
+/* The current entry's last column, a bigint. */
+extern int64 cursor_entry_number(const Cursor *cursor);
+
 /*
  * Ends a search whose conditions are all equalities on names: goes to the last
  * row that matches, usually much faster than cursor_next would.
  */
 extern bool cursor_last(Cursor *cursor);
+
+/* Only the fast part of that. */
+extern LastEntry cursor_last_entry(Cursor *cursor);
+
+/* Whether its reads take predicate locks. */
+extern bool cursor_is_serializable(const Cursor *cursor);
 
 /* A column of the current row, by its number in columns.h. */
 static inline Datum

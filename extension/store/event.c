@@ -93,6 +93,31 @@ event_labels(Datum array, text ***labels)
 	return count;
 }
 
+static bool
+array_has_name(ArrayType *array, const text *name)
+{
+	const char *end = (char *) array + ARR_SIZE(array);
+
+	for (const char *element = ARR_DATA_PTR(array); element < end;
+		 element += INTALIGN(VARSIZE_ANY(element)))
+		if (name_equals((const text *) element, name))
+			return true;
+	return false;
+}
+
+bool
+event_has_tags(const Event *event, text *const *tags, int count)
+{
+	ArrayType *stored = DatumGetArrayTypeP(event->tags);
+	int found = 0;
+
+	while (found < count && array_has_name(stored, tags[found]))
+		found++;
+	if (PointerGetDatum(stored) != event->tags)
+		pfree(stored);
+	return found == count;
+}
+
 bool
 event_ends_stream(const Event *event)
 {

@@ -49,6 +49,8 @@ extern void event_copy(Event *copy, const Event *event);
 /* Takes a stored text[] of tags or types apart. Returns how many and, if any, sets *labels. */
 extern int event_labels(Datum array, text ***labels);
 
+extern bool event_has_tags(const Event *event, text *const *tags, int count);
+
 /* The empty jsonb object, which is the default of data and metadata. */
 extern Datum event_empty_object(void);
 

@@ -3,21 +3,65 @@
  *		Look-ups and scans in one tenant's events.
  *
  * There is no counter to read: a tenant's head and a stream's version are the
- * last entries of two indexes.
+ * last entries of two indexes (series.c).
+ *
+ * An append sees the latest commits, whatever its snapshot. So a snapshot may show
+ * a transaction's own events but not those just before them. Such events are
+ * withheld: a read of the log or of a stream ends before what it cannot see.
  */
 #include "postgres.h"
 
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "access/xact.h"
 #include "fmgr.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #include "base/name.h"
-#include "store/cursor.h"
 #include "store/event_reader.h"
+#include "store/series.h"
 
 PG_FUNCTION_INFO_V1(eventloom_head);
+
+/* Entries without a visible row that a scan meets before it asks where the series ends. */
+#define MAX_MISSES 8
+
+/*
+ * After a few look-ups this close to each other, walking along the index reads fewer
+ * pages than descending it for each, and never more than a scan of the log.
+ */
+#define NEAR_OFFSETS 160
+#define NEAR_LOOK_UPS 3
+
+/* Whether the snapshot misses events before this transaction's own, in one series. */
+typedef struct Gap
+{
+	bool known;
+	int64 last_hidden; /* or SERIES_UNBOUNDED */
+} Gap;
+
+typedef struct Scan
+{
+	Cursor *cursor;
+	int column;
+	ScanDirection direction;
+	int64 from; /* the numbers that are left */
+	int64 to;
+	int64 previous; /* the last number returned */
+	int misses;
+	Gap gap;
+} Scan;
+
+/* The look-ups by offset. */
+typedef struct Walk
+{
+	int64 offset; /* the last one asked for */
+	int near_count;
+	bool walking;
+	int64 entry; /* the offset of the entry that the cursor is at */
+	Gap gap;
+} Walk;
 
 struct EventReader
 {
@@ -26,8 +70,8 @@ struct EventReader
 	Relation events;
 	Relation tags; /* opened at first use, as are the cursors */
 	Cursor *cursors[INDEX_COUNT];
-	Cursor *scan;
-	ScanDirection direction;
+	Scan scan;
+	Walk walk;
 	Event event;
 	MemoryContext memory;
 	MemoryContext event_memory; /* for names that were toasted */
@@ -81,6 +125,8 @@ search(EventReader *reader, StoreIndex index)
 		reader->cursors[index] = cursor;
 		MemoryContextSwitchTo(caller);
 	}
+	if (index == INDEX_EVENTS_BY_OFFSET)
+		reader->walk.walking = false;
 	cursor_restart(cursor);
 	cursor_where_name(cursor, index == INDEX_EVENT_TAGS ? TAGS_TENANT : EVENTS_TENANT,
 					  BTEqualStrategyNumber, reader->tenant);
@@ -107,12 +153,44 @@ current_event(EventReader *reader, Cursor *cursor, bool found)
 	return &reader->event;
 }
 
+static int64
+event_number(const Event *event, int column)
+{
+	return column == EVENTS_TENANT_OFFSET ? event->tenant_offset : event->stream_version;
+}
+
+static bool
+follows_gap(Gap *gap, const Cursor *cursor, int column, const Event *event)
+{
+	if (!gap->known && TransactionIdIsCurrentTransactionId(event->writer))
+		*gap = (Gap){true, series_hidden(cursor, column, event_number(event, column))};
+	return gap->known && event_number(event, column) > gap->last_hidden;
+}
+
+static const Event *
+last_of_series(EventReader *reader, Cursor *cursor, int column)
+{
+	const Event *last = current_event(reader, cursor, series_last(cursor, column));
+	Gap gap = {0};
+
+	if (last == NULL || !follows_gap(&gap, cursor, column, last))
+		return last;
+	cursor_between(cursor, column, 0, gap.last_hidden);
+	return current_event(reader, cursor, cursor_next(cursor, BackwardScanDirection));
+}
+
 const Event *
 event_reader_head(EventReader *reader)
 {
-	Cursor *cursor = search(reader, INDEX_EVENTS_BY_OFFSET);
+	return last_of_series(reader, search(reader, INDEX_EVENTS_BY_OFFSET), EVENTS_TENANT_OFFSET);
+}
 
-	return current_event(reader, cursor, cursor_last(cursor));
+int64
+event_reader_log_bound(EventReader *reader)
+{
+	int64 bound = series_bound(search(reader, INDEX_EVENTS_BY_OFFSET), EVENTS_TENANT_OFFSET);
+
+	return reader->walk.gap.known ? Min(bound, reader->walk.gap.last_hidden) : bound;
 }
 
 int64
@@ -134,16 +212,49 @@ event_reader_last_of_stream(EventReader *reader, const text *stream)
 	Cursor *cursor = search(reader, INDEX_EVENTS_BY_STREAM);
 
 	cursor_where_name(cursor, EVENTS_STREAM, BTEqualStrategyNumber, stream);
-	return current_event(reader, cursor, cursor_last(cursor));
+	return last_of_series(reader, cursor, EVENTS_STREAM_VERSION);
+}
+
+static bool
+walk_to(Walk *walk, Cursor *cursor, int64 offset)
+{
+	while (walk->entry < offset || (walk->entry == offset && !cursor_fetch(cursor)))
+	{
+		if (!cursor_next_entry(cursor, ForwardScanDirection))
+		{
+			walk->walking = false;
+			return false;
+		}
+		walk->entry = cursor_entry_number(cursor);
+	}
+	return walk->entry == offset;
 }
 
 const Event *
 event_reader_at(EventReader *reader, int64 tenant_offset)
 {
-	Cursor *cursor = search(reader, INDEX_EVENTS_BY_OFFSET);
+	Walk *walk = &reader->walk;
+	Cursor *cursor = reader->cursors[INDEX_EVENTS_BY_OFFSET];
+	bool is_near = tenant_offset > walk->offset && tenant_offset - walk->offset <= NEAR_OFFSETS;
+	const Event *event;
 
-	cursor_where_number(cursor, EVENTS_TENANT_OFFSET, BTEqualStrategyNumber, tenant_offset);
-	return current_event(reader, cursor, cursor_next(cursor, ForwardScanDirection));
+	walk->near_count = is_near ? Min(walk->near_count + 1, NEAR_LOOK_UPS) : 0;
+	walk->offset = tenant_offset;
+	if (!is_near || !walk->walking)
+	{
+		cursor = search(reader, INDEX_EVENTS_BY_OFFSET);
+		walk->walking = walk->near_count == NEAR_LOOK_UPS;
+		walk->entry = 0;
+		cursor_where_number(cursor, EVENTS_TENANT_OFFSET,
+							walk->walking ? BTGreaterEqualStrategyNumber : BTEqualStrategyNumber,
+							tenant_offset);
+		cursor->visits_dead = cursor->reads_numbers = walk->walking;
+	}
+	event = current_event(reader, cursor,
+						  walk->walking ? walk_to(walk, cursor, tenant_offset)
+										: cursor_next(cursor, ForwardScanDirection));
+	return event == NULL || follows_gap(&walk->gap, cursor, EVENTS_TENANT_OFFSET, event) ? NULL
+																						 : event;
 }
 
 const Event *
@@ -165,32 +276,70 @@ event_reader_stream_after(EventReader *reader, const text *name, bool inclusive)
 	return current_event(reader, cursor, cursor_next(cursor, ForwardScanDirection));
 }
 
+static void
+begin_scan(Scan *scan, Cursor *cursor, int column, int64 from, int64 to, ScanDirection direction)
+{
+	*scan = (Scan){cursor, column, direction, from, to};
+	cursor_between(cursor, column, from, to);
+	cursor->visits_dead = true;
+}
+
+/* Goes on with what is left of the range, up to `bound`. */
+static void
+shorten_scan(Scan *scan, int64 bound)
+{
+	if (scan->previous != 0 && scan->direction == ForwardScanDirection)
+		scan->from = scan->previous + 1;
+	else if (scan->previous != 0)
+		scan->to = scan->previous - 1;
+	scan->to = Min(scan->to, bound);
+	cursor_between(scan->cursor, scan->column, scan->from, scan->to);
+}
+
 void
 event_reader_scan_log(EventReader *reader, int64 from_offset, int64 to_offset)
 {
-	reader->scan = search(reader, INDEX_EVENTS_BY_OFFSET);
-	reader->direction = ForwardScanDirection;
-	cursor_where_number(reader->scan, EVENTS_TENANT_OFFSET, BTGreaterEqualStrategyNumber,
-						from_offset);
-	cursor_where_number(reader->scan, EVENTS_TENANT_OFFSET, BTLessEqualStrategyNumber, to_offset);
+	begin_scan(&reader->scan, search(reader, INDEX_EVENTS_BY_OFFSET), EVENTS_TENANT_OFFSET,
+			   from_offset, to_offset, ForwardScanDirection);
 }
 
 void
 event_reader_scan_stream(EventReader *reader, const text *stream, int64 from_version,
 						 int64 to_version, bool backward)
 {
-	reader->scan = search(reader, INDEX_EVENTS_BY_STREAM);
-	reader->direction = backward ? BackwardScanDirection : ForwardScanDirection;
-	cursor_where_name(reader->scan, EVENTS_STREAM, BTEqualStrategyNumber, stream);
-	cursor_where_number(reader->scan, EVENTS_STREAM_VERSION, BTGreaterEqualStrategyNumber,
-						from_version);
-	cursor_where_number(reader->scan, EVENTS_STREAM_VERSION, BTLessEqualStrategyNumber, to_version);
+	Cursor *cursor = search(reader, INDEX_EVENTS_BY_STREAM);
+
+	cursor_where_name(cursor, EVENTS_STREAM, BTEqualStrategyNumber, stream);
+	begin_scan(&reader->scan, cursor, EVENTS_STREAM_VERSION, from_version, to_version,
+			   backward ? BackwardScanDirection : ForwardScanDirection);
 }
 
 const Event *
 event_reader_next(EventReader *reader)
 {
-	return current_event(reader, reader->scan, cursor_next(reader->scan, reader->direction));
+	Scan *scan = &reader->scan;
+
+	while (cursor_next_entry(scan->cursor, scan->direction))
+	{
+		const Event *event = current_event(reader, scan->cursor, cursor_fetch(scan->cursor));
+		int64 number;
+
+		if (unlikely(event == NULL))
+		{
+			if (scan->misses < MAX_MISSES && ++scan->misses == MAX_MISSES)
+				shorten_scan(scan, series_bound(scan->cursor, scan->column));
+			continue;
+		}
+		number = event_number(event, scan->column);
+		if (likely(number == scan->previous + 1) ||
+			!follows_gap(&scan->gap, scan->cursor, scan->column, event))
+		{
+			scan->previous = number;
+			return event;
+		}
+		shorten_scan(scan, scan->gap.last_hidden);
+	}
+	return NULL;
 }
 
 int
@@ -199,12 +348,12 @@ event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset, int
 {
 	Cursor *cursor = search(reader, INDEX_EVENT_TAGS);
 	int count = 0;
-	bool null;
 
 	cursor_where_name(cursor, TAGS_TAG, BTEqualStrategyNumber, tag);
 	cursor_where_number(cursor, TAGS_TENANT_OFFSET, BTGreaterEqualStrategyNumber, from_offset);
-	while (count < capacity && cursor_next(cursor, ForwardScanDirection))
-		offsets[count++] = DatumGetInt64(cursor_value(cursor, TAGS_TENANT_OFFSET, &null));
+	cursor->visits_dead = cursor->reads_numbers = true;
+	while (count < capacity && cursor_next_entry(cursor, ForwardScanDirection))
+		offsets[count++] = cursor_entry_number(cursor);
 	return count;
 }
 

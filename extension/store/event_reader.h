@@ -4,7 +4,7 @@
  *
  * All C code gets its events here, so where they are kept is this file's secret.
  * No privilege, scope or barrier is applied here. An event that is returned is
- * valid until the next call on the same reader.
+ * valid until the next call on the same reader that returns an event.
  */
 #ifndef EVENTLOOM_EVENT_READER_H
 #define EVENTLOOM_EVENT_READER_H
@@ -31,6 +31,9 @@ extern const Event *event_reader_last_of_stream(EventReader *reader, const text 
 /* The offset of the tenant's last event, or 0, for a caller without a reader. */
 extern int64 event_reader_head_offset(const text *tenant, Snapshot snapshot, TransactionId *writer);
 
+/* An offset beyond which the reader sees nothing; often just the largest bigint. */
+extern int64 event_reader_log_bound(EventReader *reader);
+
 /* The first event of the first stream whose name follows, or if inclusive equals, `name`. */
 extern const Event *event_reader_stream_after(EventReader *reader, const text *name,
 											  bool inclusive);
@@ -41,7 +44,10 @@ extern void event_reader_scan_stream(EventReader *reader, const text *stream, in
 									 int64 to_version, bool backward);
 extern const Event *event_reader_next(EventReader *reader);
 
-/* Stores up to `capacity` offsets of events with the tag, ascending. Returns how many. */
+/*
+ * Stores up to `capacity` offsets, ascending, and returns how many. They come from the
+ * tag's index entries alone: one may repeat, have no event, or have one without the tag.
+ */
 extern int event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset,
 							   int64 *offsets, int capacity);
 

@@ -8,12 +8,14 @@
  */
 #include "postgres.h"
 
+#include "access/detoast.h"
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "utils/array.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
@@ -92,6 +94,29 @@ event_writer_has_triggers(const EventWriter *writer)
 	return writer->events->trigdesc != NULL;
 }
 
+static bool
+any_has_tags(const Event *events, int count)
+{
+	for (int i = 0; i < count; i++)
+		if (toast_raw_datum_size(events[i].tags) > sizeof(ArrayType))
+			return true;
+	return false;
+}
+
+bool
+event_writer_has_tag_triggers(const Event *events, int count)
+{
+	Relation table;
+	bool has_triggers;
+
+	if (!any_has_tags(events, count))
+		return false;
+	table = catalog_open_table(TABLE_EVENT_TAGS, RowExclusiveLock);
+	has_triggers = table->trigdesc != NULL;
+	table_close(table, NoLock);
+	return has_triggers;
+}
+
 /* Adds the row to one of our indexes. They are B-trees, which need no IndexInfo. */
 static void
 insert_key(Relation table, Relation index, TupleTableSlot *row, Datum a, Datum b, Datum c)
@@ -158,7 +183,7 @@ same_identity(const Event *a, const Event *b)
 		   a->recorded_at == b->recorded_at && a->append_position == b->append_position &&
 		   (a->append_id != NULL && b->append_id != NULL ? name_equals(a->append_id, b->append_id)
 														 : a->append_id == b->append_id) &&
-		   b->data != (Datum) 0;
+		   (a->data == (Datum) 0) == (b->data == (Datum) 0);
 }
 
 static void
@@ -188,35 +213,49 @@ store_customized(EventWriter *writer, Inserter *inserter, Event *event)
 				 errhint("A BEFORE trigger may replace data and metadata, or raise an error.")));
 
 	caller = MemoryContextSwitchTo(writer->memory);
-	if (!same_value(event->data, stored.data))
+	if (event->data != (Datum) 0 && !same_value(event->data, stored.data))
 		event->data = PointerGetDatum(PG_DETOAST_DATUM_COPY(stored.data));
 	if (!same_value(event->metadata, stored.metadata))
 		event->metadata = PointerGetDatum(PG_DETOAST_DATUM_COPY(stored.metadata));
 	MemoryContextSwitchTo(caller);
 }
 
-/* The tag table is not even opened for events without tags. */
+/* Conditions rely on the tag index, so a trigger must leave its rows as they are. */
 static void
-store_tags(const Event *events, int count)
+store_customized_tag(Relation table, Inserter *inserter, const Datum *values)
 {
-	Relation table = NULL;
-	Relation index = NULL;
-	TupleTableSlot *row = NULL;
-	Inserter *inserter = NULL;
+	TupleTableSlot *row = inserter_insert(inserter, values, no_nulls);
+	Datum stored[TAGS_COLUMNS];
+	bool nulls[TAGS_COLUMNS];
+
+	if (row != NULL)
+		row_from_slot(catalog_layout(table), row, stored, nulls);
+	if (row == NULL || memcmp(nulls, no_nulls, sizeof(nulls)) != 0 ||
+		!same_value(values[TAGS_TENANT], stored[TAGS_TENANT]) ||
+		!same_value(values[TAGS_TAG], stored[TAGS_TAG]) ||
+		DatumGetInt64(values[TAGS_TENANT_OFFSET]) != DatumGetInt64(stored[TAGS_TENANT_OFFSET]))
+		ereport(ERROR, (errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
+						errmsg("a trigger on eventloom.event_tags %s a tag",
+							   row == NULL ? "suppressed" : "altered"),
+						errhint("A BEFORE trigger must return NEW unchanged, or raise an error.")));
+}
+
+static void
+store_tags(EventWriter *writer, const Event *events, int count)
+{
+	Relation table = catalog_open_table(TABLE_EVENT_TAGS, RowExclusiveLock);
+	Inserter *inserter =
+		catalog_is_customized(TABLE_EVENT_TAGS, table) ? inserter_begin(table) : NULL;
+	Relation index = catalog_open_index(INDEX_EVENT_TAGS, RowExclusiveLock);
+	TupleTableSlot *row = MakeSingleTupleTableSlot(RelationGetDescr(table), &TTSOpsVirtual);
 
 	for (int i = 0; i < count; i++)
 	{
+		MemoryContext caller = MemoryContextSwitchTo(writer->scratch);
 		text **tags;
 		int tag_count = event_labels(events[i].tags, &tags);
 
-		if (tag_count > 0 && table == NULL)
-		{
-			table = catalog_open_table(TABLE_EVENT_TAGS, RowExclusiveLock);
-			if (catalog_is_customized(TABLE_EVENT_TAGS, table))
-				inserter = inserter_begin(table);
-			index = catalog_open_index(INDEX_EVENT_TAGS, RowExclusiveLock);
-			row = MakeSingleTupleTableSlot(RelationGetDescr(table), &TTSOpsVirtual);
-		}
+		CHECK_FOR_INTERRUPTS();
 		for (int t = 0; t < tag_count; t++)
 		{
 			Datum values[TAGS_COLUMNS] = {PointerGetDatum(events[i].tenant),
@@ -225,16 +264,16 @@ store_tags(const Event *events, int count)
 
 			if (inserter != NULL)
 			{
-				inserter_insert(inserter, values, no_nulls);
+				store_customized_tag(table, inserter, values);
 				continue;
 			}
 			row_to_slot(catalog_layout(table), row, values, no_nulls);
 			table_tuple_insert(table, row, GetCurrentCommandId(true), 0, NULL);
 			insert_key(table, index, row, values[0], values[1], values[2]);
 		}
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(writer->scratch);
 	}
-	if (table == NULL)
-		return;
 	if (inserter != NULL)
 		inserter_end(inserter);
 	ExecDropSingleTupleTableSlot(row);
@@ -258,10 +297,13 @@ event_writer_store(EventWriter *writer, Event *events, int count)
 		else
 			for (int i = 0; i < size; i++)
 				store_customized(writer, inserter, &events[done + i]);
-		store_tags(events + done, size);
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(writer->scratch);
 	}
+
+	/* AFTER triggers on either table find the whole batch stored, and so may append. */
+	if (any_has_tags(events, count))
+		store_tags(writer, events, count);
 	if (inserter != NULL)
 		inserter_end(inserter);
 }

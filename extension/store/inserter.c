@@ -105,7 +105,11 @@ inserter_insert_one(StoreTable table, const Datum *values, const bool *nulls)
 	{
 		Inserter *inserter = inserter_begin(relation);
 
-		inserter_insert(inserter, values, nulls);
+		if (inserter_insert(inserter, values, nulls) == NULL)
+			ereport(ERROR, (errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
+							errmsg("a trigger on eventloom.%s suppressed a row",
+								   RelationGetRelationName(relation)),
+							errhint("A BEFORE trigger must return NEW, or raise an error.")));
 		inserter_end(inserter);
 	}
 	else

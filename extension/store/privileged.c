@@ -7,6 +7,8 @@
 #include "catalog/pg_authid.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
+#include "utils/datum.h"
+#include "utils/guc.h"
 
 #include "store/catalog.h"
 #include "store/privileged.h"
@@ -28,6 +30,12 @@ receive_row(TupleTableSlot *row, DestReceiver *self)
 	slot_getallattrs(row);
 	executor = MemoryContextSwitchTo(receiver->memory);
 	receiver->callback(receiver->state, row->tts_values, row->tts_isnull);
+
+	/* The row ends with the query, and on a 32-bit build even a bigint points into it. */
+	if (receiver->callback == privileged_keep_value && !row->tts_isnull[0])
+		((NullableDatum *) receiver->state)->value =
+			datumCopy(row->tts_values[0], TupleDescAttr(row->tts_tupleDescriptor, 0)->attbyval,
+					  TupleDescAttr(row->tts_tupleDescriptor, 0)->attlen);
 	MemoryContextSwitchTo(executor);
 	return true;
 }
@@ -66,6 +74,7 @@ privileged_rows(Statement *statement, const Argument *arguments, RowCallback cal
 	SPIExecuteOptions options = {.dest = &receiver.methods};
 	Oid caller;
 	int context;
+	int setting_level;
 
 	/* Refuses a schema that this library does not know. */
 	(void) catalog_storage_format();
@@ -74,10 +83,14 @@ privileged_rows(Statement *statement, const Argument *arguments, RowCallback cal
 	/* After an error, the abort of the transaction or subtransaction restores the caller. */
 	GetUserIdAndSecContext(&caller, &context);
 	SetUserIdAndSecContext(BOOTSTRAP_SUPERUSERID, context | SECURITY_LOCAL_USERID_CHANGE);
+	setting_level = NewGUCNestLevel();
+	set_config_option("search_path", "pg_catalog, pg_temp", PGC_USERSET, PGC_S_SESSION,
+					  GUC_ACTION_SAVE, true, 0, false);
 	SPI_connect();
 	options.params = bind_arguments(statement, arguments);
 	SPI_execute_plan_extended(statement->plan, &options);
 	SPI_finish();
+	AtEOXact_GUC(true, setting_level);
 	SetUserIdAndSecContext(caller, context);
 }
 

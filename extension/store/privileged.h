@@ -3,9 +3,8 @@
  *		Calls the schema's internal SQL functions with the extension's rights.
  *
  * A SECURITY DEFINER function cannot tell who called it, so entry points check
- * role and scope in C and then come here. A query must name every object with
- * its schema, and no operator. Each call sees the commits
- * that its isolation level allows.
+ * role and scope in C and then come here. A query finds unqualified names in
+ * pg_catalog only. Each call sees the commits that its isolation level allows.
  */
 #ifndef EVENTLOOM_PRIVILEGED_H
 #define EVENTLOOM_PRIVILEGED_H
@@ -44,7 +43,7 @@ typedef void (*RowCallback)(void *state, Datum *values, bool *nulls);
 extern void privileged_rows(Statement *statement, const Argument *arguments, RowCallback callback,
 							void *state);
 
-/* The first column of the only row, which must be of a type that is passed by value. */
+/* The first column of the only row, copied into the caller's memory context. */
 extern NullableDatum privileged_value(Statement *statement, const Argument *arguments);
 
 /* The RowCallback that does so; its state is a NullableDatum. */

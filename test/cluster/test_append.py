@@ -138,6 +138,38 @@ def test_when_commits_are_grouped(db, setting, statements, grouped):
     assert conn.execute(state).fetchone() == (count + grouped, level)
 
 
+@pytest.mark.parametrize("table", ["events", "event_tags", "tenants"])
+def test_what_a_trigger_on_our_tables_writes_is_the_applications(db, table):
+    conn = db.connect()
+    if table != "tenants":
+        conn.execute(APPEND)
+    conn.execute(f"""CREATE TABLE app (n int);
+                     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
+                         'BEGIN INSERT INTO app VALUES (1); RETURN NULL; END';
+                     CREATE TRIGGER note AFTER INSERT ON eventloom.{table}
+                         FOR EACH ROW EXECUTE FUNCTION note()""")
+    grouped = "SELECT value FROM eventloom._counters() WHERE name = 'group_commits'"
+    before = db.value(grouped)
+    conn.execute("""SELECT eventloom.append('t', 0, NULL, '{"type": "A", "tags": ["t"]}')""")
+    assert (db.value("SELECT count(*) FROM app"), db.value(grouped)) == (1, before)
+
+
+@pytest.mark.parametrize("first, second, sqlstate", [
+    ("close_stream('s', 'any')", f"append('s', 'any', NULL, '{EVENT}')", "LM006"),
+    (f"append('s', 'any', 'id', '{EVENT}')", f"append('t', 'any', 'id', '{EVENT}')", "LM002"),
+])
+def test_a_final_refusal_waits_until_its_reason_is_durable(db, first, second, sqlstate):
+    writer, refused = db.connect(), db.connect()
+    refused.execute(APPEND)
+    writer.execute("SET synchronous_commit = off")
+    with writer.transaction():
+        written = writer.execute(
+            f"SELECT pg_current_wal_insert_lsn() FROM eventloom.{first}").fetchone()
+    with raises_sqlstate(sqlstate):
+        refused.execute(f"SELECT eventloom.{second}")
+    assert refused.execute("SELECT pg_current_wal_flush_lsn() > %s", written).fetchone()[0]
+
+
 def test_a_commit_that_fails_late_restores_synchronous_commit(db):
     """The serializable check comes after the callback that makes the commit asynchronous."""
     db.execute(APPEND)
