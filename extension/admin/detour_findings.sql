@@ -73,7 +73,7 @@ SELECT CASE WHEN f.uses_source AND p.callable THEN 'error' ELSE 'warning' END, '
                    ELSE format('may use %I, which gives tenants'' rows,', f.mentioned) END, p.proowner::regrole),
        CASE WHEN f.uses_source OR f.dynamic THEN format('ALTER ROUTINE %s SECURITY INVOKER;', p.oid::regprocedure) END
 FROM definers p,
-LATERAL (SELECT min(s.name) AS mentioned, p.body ~ '\mexecute\M' AS dynamic,
+LATERAL (SELECT min(s.name) COLLATE "default" AS mentioned, p.body ~ '\mexecute\M' AS dynamic,
                 bool_or(s.trusted OR EXISTS (SELECT FROM pg_depend d
                                              WHERE (d.classid, d.objid, d.refclassid, d.refobjid)
                                                  = ('pg_proc'::regclass, p.oid, s.class, s.id))) AS uses_source
