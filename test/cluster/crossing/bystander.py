@@ -1,0 +1,79 @@
+"""A tenant that no step names. It has the names that the others use, and rows in every table."""
+
+from .sessions import Broken, Refused, Session, call, literal
+from .store import APPEND_IDS, FIRST_TRIAL_VERSION, KEYS, STREAMS, TAGS, tables_with_a_tenant
+
+BYSTANDER = "bystander"
+
+# The rows that acts on the whole store may change.
+EXEMPT = {"eventloom.shard_plan": "true",
+          "eventloom.checkpoints": f"version >= {FIRST_TRIAL_VERSION}",
+          "tallies": f"version >= {FIRST_TRIAL_VERSION}"}
+
+SCOPE = f"SELECT {call('set_tenant', BYSTANDER)}"
+
+ROWS = f"""
+    CREATE TEMP TABLE keys ON COMMIT DROP AS SELECT unnest(ARRAY{list(KEYS)}) AS k;
+    INSERT INTO orders (id, total) SELECT k, k FROM keys;
+    INSERT INTO notes (order_id, body) SELECT k, 'mine' FROM keys;
+    INSERT INTO parcels (order_id) TABLE keys;
+    INSERT INTO carts (id, coupon_id) SELECT k, k FROM keys;
+    INSERT INTO coupons (id, cart_id) SELECT k, k FROM keys;
+    INSERT INTO accounts (id, balance) SELECT k, k FROM keys;
+    INSERT INTO devices (id, account_id) SELECT k, k FROM keys"""
+
+# It has a checkpoint for the mailer, and must be able to get its first one for the indexer.
+WORK = f"""
+    CREATE FUNCTION pg_temp.work() RETURNS void LANGUAGE plpgsql AS $$
+    BEGIN
+        PERFORM {call('set_tenant', BYSTANDER)};
+        PERFORM {call('append', STREAMS[0], 'any', APPEND_IDS[-1], {'type': 'Paid'})};
+        UPDATE orders SET total = 0 WHERE id = {KEYS[0]};
+        UPDATE accounts SET balance = 0 WHERE id = {KEYS[0]};
+        PERFORM eventloom.save_checkpoint('mailer', 1, eventloom.checkpoint('mailer', 1), 0);
+        PERFORM eventloom.save_checkpoint('indexer', 1, 0, 1);
+    END $$"""
+
+
+class Bystander:
+    def __init__(self, db, inspector):
+        self._inspector = inspector
+        self._session = Session(db, BYSTANDER, "postgres")
+        self._move_in()
+        self._session.run(f"SET SESSION AUTHORIZATION api; {WORK}")
+        digests = ", ".join(
+            f"""'{table}', (SELECT sum(hash_record_extended(t, 0)) FROM {table} t
+                            WHERE tenant = '{BYSTANDER}' AND NOT {EXEMPT.get(table, 'false')})"""
+            for table in tables_with_a_tenant(inspector))
+        inspector.run(f"PREPARE bystander AS SELECT concat_ws(' ', {digests})")
+        self._digests = inspector.run("EXECUTE bystander")
+
+    def check_unchanged(self):
+        before, self._digests = self._digests, self._inspector.run("EXECUTE bystander")
+        if self._digests != before:
+            raise Broken("bystander_unchanged", f"its digests were\n{before}\nand are\n"
+                                                f"{self._digests}")
+
+    def check_not_blocked(self):
+        try:
+            self._session.run("BEGIN; SELECT pg_temp.work(); ROLLBACK")
+        except Refused as refusal:
+            self._session.run("ROLLBACK")
+            raise Broken("bystander_not_blocked", refusal) from None
+
+    def _move_in(self):
+        """Its consumers have read everything, so that no runner or claim has work to do here."""
+        run = self._session.run
+        run(f"""SET SESSION AUTHORIZATION shop; SELECT {call('create_tenant', BYSTANDER)},
+                {call('grant_tenant', BYSTANDER, 'clerk')},
+                {call('decide_retention', BYSTANDER, 'delete', 'one day')}""")
+        run(f"SET old.events = 2; SELECT {call('import_events', BYSTANDER, 'old_events')}")
+        for stream, append_id in zip(STREAMS, APPEND_IDS):
+            event = {"type": "Placed", "data": {"amount": 1}, "tags": TAGS}
+            run(f"""{SCOPE}; SELECT {call('append', stream, 'any', append_id, event)};
+                    SELECT {call('save_snapshot', stream, 1, {})}""")
+        run(f"{SCOPE}; {ROWS}")
+        run("CALL eventloom.run_projections()")
+        run(f"""{SCOPE}; INSERT INTO imports VALUES ({literal(BYSTANDER)}, 0);
+                SELECT eventloom.save_checkpoint('mailer', v, 0, eventloom.head_offset())
+                FROM generate_series(1, 2) v""")

@@ -1,0 +1,7 @@
+"""Everything that can happen, by feature. turn.py says how a step is declared."""
+
+from ..turn import STEPS
+from . import consumers, lifecycle, log, projections, reports, rows, schema, transactions, transfer
+
+__all__ = ["STEPS", "consumers", "lifecycle", "log", "projections", "reports", "rows", "schema",
+           "transactions", "transfer"]

@@ -1,0 +1,46 @@
+"""Exports and imports."""
+
+from ..sessions import Broken, call
+from ..store import ADMINS
+from ..turn import step
+from .lifecycle import LIVING
+
+
+def export_table(turn):
+    """Its rows are locked as a tenant's are."""
+    table = turn.pick("export_1", "export_2")
+    turn.touches.add(table)
+    return table
+
+
+@step(1, ADMINS, "LM005", prefers=LIVING)
+def export_tenant(turn):
+    table = export_table(turn)
+    turn.run(f"DELETE FROM {table}",
+             f"INSERT INTO {table} SELECT {call('export_tenant', turn.tenant)}")
+
+
+@step(4, ("shop",), "LM009 22023", needs_read_committed=True, prefers=("deleted", None),
+      stops_runners=True)
+def import_tenant(turn):
+    """Under its old name or another. The read models do not come with it, and are rebuilt."""
+    table = export_table(turn)
+    differences = turn.run_in_scope(
+        f"SELECT set_config('imported.head', "
+        f"{call('import_tenant', turn.tenant, table)}::text, true)",
+        "INSERT INTO imports (head) VALUES (current_setting('imported.head')::bigint)",
+        f"SELECT eventloom.replay_projection('{turn.tenant}', name, version) "
+        "FROM eventloom.projections WHERE name = 'tally' ORDER BY version",
+        f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}",
+        f"SELECT record FROM (TABLE {table} UNION ALL SELECT {call('export_tenant', turn.tenant)}) "
+        "r WHERE record ->> 'kind' IN ('event', 'snapshot', 'positions') "
+        "GROUP BY record HAVING count(*) <> 2")
+    if differences:
+        raise Broken("import_equals_export", differences)
+
+
+@step(1, ADMINS, "LM005 LM006 22023", needs_read_committed=True,
+      prefers=("active", "provisioning"))
+def import_events(turn):
+    turn.run(f"SET LOCAL old.events = {turn.random.randrange(1, 8)}",
+             f"SELECT {call('import_events', turn.tenant, 'old_events')}")

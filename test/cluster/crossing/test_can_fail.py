@@ -1,0 +1,152 @@
+"""The campaign notices each kind of damage, and the faults of the last release."""
+
+import dataclasses
+
+import pytest
+
+from harness import Server, release
+from harness.marks import runs_once
+
+from . import closing
+from .bystander import BYSTANDER
+from .campaign import Campaign
+from .invariants import INVARIANTS
+from .sessions import Broken, as_sql
+from .steps import STEPS
+from .store import SERVER_SETTINGS
+from .turn import Step
+
+pytestmark = pytest.mark.slow
+
+FIRST = "stream = 's4' AND stream_version = 1"
+
+# They are done to the bystander, the only tenant of a campaign that has taken no step.
+CORRUPTIONS = [
+    ("offsets_have_no_gap", f"DELETE FROM eventloom.events WHERE {FIRST}"),
+    ("versions_have_no_gap", f"UPDATE eventloom.events SET stream_version = 2 WHERE {FIRST}"),
+    ("tags_are_indexed", "DELETE FROM eventloom.event_tags WHERE tag = 'blue'"),
+    ("tags_are_indexed", "UPDATE eventloom.events SET tags = '{}'"),
+    ("inline_models_fold_log", "UPDATE tallies SET amount = amount + 1 WHERE version = 1"),
+    ("inline_models_fold_log", "DELETE FROM tallies WHERE version = 1 AND stream = 's1'"),
+    ("async_models_fold_log", "UPDATE tallies SET offsets = offsets || offsets WHERE version = 2"),
+    ("async_models_fold_log", "DELETE FROM eventloom.checkpoints"),
+    ("only_poison_stops_a_model", "UPDATE eventloom.checkpoints SET attempts = 1"),
+    ("nothing_is_ahead_of_log", "UPDATE eventloom.checkpoints SET tenant_offset = 1000"),
+    ("nothing_is_ahead_of_log", "UPDATE eventloom.snapshots SET stream_version = 1000"),
+    ("erased_stays_erased", "UPDATE eventloom.events SET type = '$erased' WHERE stream = 's2'"),
+    ("tables_replay_events", "UPDATE accounts SET balance = -1"),
+    ("tables_replay_events", "DELETE FROM devices"),
+    ("tables_replay_events", f"INSERT INTO devices VALUES ('{BYSTANDER}', 9)"),
+    ("tables_replay_events", """UPDATE eventloom.events SET data = data || '{"old": {}}'"""),
+]
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Server(**SERVER_SETTINGS) as server:
+        yield Campaign(server, "1")
+
+
+@pytest.fixture
+def damage(shared):
+    """Runs statements, without triggers, whose effect only the inspector sees."""
+    shared.inspector.run("BEGIN; SET LOCAL session_replication_role = replica")
+    yield shared.inspector.run
+    shared.inspector.run("ROLLBACK")
+
+
+@pytest.fixture
+def campaign(make_server):
+    return Campaign(make_server(**SERVER_SETTINGS), "1")
+
+
+def broken_in(campaign, state="active"):
+    return [broken.invariant for broken in campaign.invariants.check(BYSTANDER, state)]
+
+
+def test_each_invariant_has_a_corruption():
+    assert {invariant for invariant, _ in CORRUPTIONS} == set(INVARIANTS)
+
+
+@pytest.mark.parametrize("invariant, corruption", CORRUPTIONS)
+def test_an_invariant_fails(shared, damage, invariant, corruption):
+    assert broken_in(shared) == []
+    damage(corruption)
+    assert invariant in broken_in(shared)
+
+
+def test_rows_that_outlive_a_deletion(shared, damage):
+    assert broken_in(shared, "deleted") == []
+    damage(f"""INSERT INTO eventloom.audit
+               VALUES (now(), 'shop', 'delete_tenant', '{BYSTANDER}', '{{"complete": true}}')""")
+    assert broken_in(shared, "deleted") == ["deletion_leaves_nothing"]
+
+
+def test_a_blocked_bystander(shared, damage):
+    shared.bystander.check_not_blocked()
+    damage("SELECT FROM eventloom.checkpoints FOR UPDATE")
+    with pytest.raises(Broken, match="bystander_not_blocked: 55P03"):
+        shared.bystander.check_not_blocked()
+
+
+def test_the_checks_of_the_whole_store(campaign):
+    campaign.db.execute("UPDATE notes SET body = 'theirs'")
+    with pytest.raises(Broken, match="bystander_unchanged"):
+        campaign.sweep()
+
+    campaign.db.execute("CREATE UNIQUE INDEX ON orders (id)")
+    with pytest.raises(Broken, match="validator_is_clean"):
+        closing.check_validator(campaign.db)
+
+    campaign.db.execute("SET session_replication_role = replica; DELETE FROM orders")
+    with pytest.raises(Broken, match="dump_restores: .*foreign key"):
+        closing.check_dump(campaign.db)
+
+    campaign.db.execute("CREATE FUNCTION eventloom.novelty() RETURNS int RETURN 1")
+    assert "eventloom.novelty()" in campaign.never_succeeded()
+
+
+def test_an_unexpected_error_shows_the_seed_and_the_statements(make_server):
+    def divide(turn):
+        turn.run("SELECT 1 / 0")
+
+    campaign = Campaign(make_server(**SERVER_SETTINGS), "7",
+                        [Step(divide, 1, ("api",), prefers=(None,))])
+    with pytest.raises(AssertionError, match='(?s)divide gets 22012.*Seed "7".*\nSELECT 1 / 0;'):
+        campaign.run(1)
+
+
+def test_a_seed_gives_the_same_sequence(make_server, campaign):
+    other = Campaign(make_server(**SERVER_SETTINGS), campaign.seed)
+    campaign.take(100)
+    other.take(100)
+    assert as_sql(campaign.transcript) == as_sql(other.transcript)
+
+
+FAULTS_OF_RELEASE = {
+    "bystander_unchanged",          # a trigger that fires in a deletion sees every tenant's rows
+    "inline_models_fold_log",       # at REPEATABLE READ a handler misses what others committed
+    "reads_skip_nothing",           # there, read_log shows its own append after a gap
+    "tables_replay_events",         # capturing a table again drops its pending events
+    "close_account gets 55P03",     # a deletion waits for the writers of another tenant
+}
+
+# Factors for the weights of some steps, so that the test is short.
+HASTE = {"capture_after_change": 10, "append_and_read_log": 3, "close_account": 2,
+         "activate_tenant": 0.1, "validate_tenancy": 0}
+
+
+@runs_once
+@pytest.mark.skipif(not release.is_available(), reason=release.MISSING)
+def test_the_release_fails(make_server):
+    """It goes on after each failure, until it has met all that are known."""
+    steps = [dataclasses.replace(step, weight=step.weight * HASTE.get(step.name, 1))
+             for step in STEPS if not step.since_release]
+    campaign = Campaign(make_server(release.install_release(), **SERVER_SETTINGS), "1", steps)
+    found = set()
+    while not found >= FAULTS_OF_RELEASE and campaign.taken < 10_000:
+        try:
+            campaign.take(1)
+        except Broken as broken:
+            found.add(broken.invariant)
+    assert found >= FAULTS_OF_RELEASE
