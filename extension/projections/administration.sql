@@ -1,8 +1,59 @@
 -- Creating and dropping projections, and steering them in a tenant.
 
--- Runs an inline projection over a tenant's whole log, under the tenant's lock.
+-- Runs an inline projection over a tenant's whole log, or the part after an offset, under the tenant's lock.
 CREATE OR REPLACE FUNCTION eventloom._build_inline(tenant text, name text, version integer) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_build_inline';
+CREATE OR REPLACE FUNCTION eventloom._build_inline(tenant text, name text, version integer, after bigint) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_build_inline';
+
+-- Takes the tenant's lock as an append does, even before a single-tenant store's first.
+CREATE OR REPLACE FUNCTION eventloom._lock_appends(tenant text) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_lock_appends';
+
+-- As for CREATE INDEX: no append may fall between the history and the first that runs a new inline projection.
+-- A build goes on to lock the events for writing, so two that shared this lock would deadlock.
+CREATE OR REPLACE FUNCTION eventloom._stop_appends() RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._require_read_committed('creating an inline projection');
+    LOCK eventloom.events IN SHARE ROW EXCLUSIVE MODE;
+END
+$$;
+
+-- Warns of rights that a registrant lends: to its handler, and to the roles that can choose what the handler runs.
+CREATE OR REPLACE FUNCTION eventloom._warn_of_lent_rights(handler text, registrant regrole, path text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    routine pg_proc;
+    shared record;
+BEGIN
+    IF (SELECT r.rolsuper OR r.rolbypassrls FROM pg_roles r WHERE r.oid = registrant) THEN
+        RAISE WARNING 'handler % will run as a role that bypasses row-level security', handler USING
+            DETAIL = 'Its statements reach the rows of every tenant.',
+            HINT = 'Have an ordinary role call eventloom.adopt_projection().';
+    END IF;
+
+    SELECT * INTO routine FROM pg_proc p WHERE p.oid = to_regprocedure(handler || '(eventloom.envelope)');
+    IF NOT pg_has_role(routine.proowner, registrant, 'MEMBER') THEN
+        RAISE WARNING 'role % can replace handler %, which will run as %', routine.proowner::regrole, handler, registrant
+            USING HINT = 'Make the registrant the function''s owner.';
+    END IF;
+
+    IF NOT EXISTS (SELECT FROM unnest(routine.proconfig) c WHERE starts_with(c, 'search_path=')) THEN
+        FOR shared IN
+            SELECT n.oid::regnamespace AS schema, min(r.oid)::regrole AS role FROM pg_namespace n, pg_roles r
+            WHERE strpos(', ' || path, ', ' || quote_ident(n.nspname) || ', ') > 0 AND NOT starts_with(r.rolname, 'pg_')
+              AND (has_schema_privilege(r.oid, n.oid, 'CREATE') OR pg_has_role(r.oid, n.nspowner, 'MEMBER'))
+              AND NOT pg_has_role(r.oid, registrant, 'MEMBER')
+            GROUP BY n.oid
+        LOOP
+            RAISE WARNING 'role % can create objects in schema %, which handler % searches', shared.role, shared.schema, handler
+                USING DETAIL = format('A function or operator there could run as %s.', registrant),
+                      HINT = 'Revoke that right, or give the function a search_path of its own.';
+        END LOOP;
+    END IF;
+END
+$$;
 
 -- A copy made by a restore or by logical replication is another installation.
 CREATE OR REPLACE FUNCTION eventloom._installation() RETURNS text
@@ -18,6 +69,8 @@ CREATE OR REPLACE FUNCTION eventloom._register_projection(
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     existing eventloom.projections;
+    created boolean := false;
+    history numeric;
 BEGIN
     mode := eventloom._check_word(mode, 'mode', '{async, inline, external}');
     types := nullif(types, '{}');
@@ -29,13 +82,33 @@ BEGIN
             HINT = 'Pass a handler, or mode => ''external'' for a projection that a program consumes.';
     END IF;
 
-    INSERT INTO eventloom.projections
-    VALUES (name, version, mode, handler, types, CASE WHEN handler IS NOT NULL THEN owner END,
-            CASE WHEN handler IS NOT NULL THEN search_path END, eventloom._installation())
-    ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
+    -- The locks come before the row, for which another creation would wait. A repeated call takes none.
+    IF NOT EXISTS (SELECT FROM eventloom.projections p
+                   WHERE (p.name, p.version) = (_register_projection.name, _register_projection.version)) THEN
+        IF handler IS NOT NULL THEN
+            PERFORM eventloom._pin(owner);
+        END IF;
+        IF mode = 'inline' THEN
+            SELECT sum(eventloom._head(t.tenant)) INTO history
+            FROM eventloom.tenants t WHERE t.state = ANY (eventloom._states('write'));
+            IF history >= 10000 THEN
+                RAISE NOTICE 'all appends wait while projection "%" is built from % events', name, history
+                    USING HINT = 'CALL eventloom.create_inline_projection() builds in batches, while appends go on.';
+            END IF;
+            PERFORM eventloom._stop_appends();
+        END IF;
+
+        INSERT INTO eventloom.projections
+        VALUES (name, version, mode, handler, types, CASE WHEN handler IS NOT NULL THEN owner END,
+                CASE WHEN handler IS NOT NULL THEN search_path END, eventloom._installation())
+        ON CONFLICT DO NOTHING;
+        created := FOUND;
+    END IF;
+
+    IF NOT created THEN
         existing := eventloom._projection(name, version);
-        IF (existing.mode, existing.handler, existing.types) IS DISTINCT FROM (mode, handler, types) THEN
+        IF (existing.mode, existing.handler) IS DISTINCT FROM (mode, handler)
+           OR NOT coalesce(existing.types @> types AND existing.types <@ types, existing.types IS NULL AND types IS NULL) THEN
             RAISE duplicate_object USING
                 MESSAGE = format('projection "%s" already has a different version %s', name, version),
                 HINT = 'Create a new version, which builds from zero beside the old one.';
@@ -43,10 +116,10 @@ BEGIN
         RETURN;
     END IF;
 
+    IF handler IS NOT NULL THEN
+        PERFORM eventloom._warn_of_lent_rights(handler, owner, search_path);
+    END IF;
     IF mode = 'inline' THEN
-        -- As for CREATE INDEX: no append may fall between the history and the first that runs it.
-        PERFORM eventloom._require_read_committed('creating an inline projection');
-        LOCK eventloom.events IN SHARE MODE;
         PERFORM eventloom._build_inline(t.tenant, name, version)
         FROM eventloom.tenants t WHERE t.state = ANY (eventloom._states('write')) AND eventloom._head(t.tenant) > 0;
     END IF;
@@ -62,17 +135,109 @@ CREATE OR REPLACE FUNCTION eventloom.create_projection(
 COMMENT ON FUNCTION eventloom.create_projection IS
     'Registers a projection version, which builds from zero. Its handler will run with the caller''s rights.';
 
-CREATE OR REPLACE FUNCTION eventloom.drop_projection(name text, version integer) RETURNS void
+-- The first step of create_inline_projection: registers it in this mode, unless it is inline already.
+-- Returns whether there is anything to build.
+CREATE OR REPLACE FUNCTION eventloom._begin_inline(
+    name text, version integer, handler text, mode text, types text[], owner regrole, search_path text
+) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    built boolean := EXISTS (SELECT FROM eventloom.projections p WHERE (p.name, p.version, p.mode) = (name, version, 'inline'));
+BEGIN
+    PERFORM eventloom._register_projection(name, version, handler, CASE WHEN built THEN 'inline' ELSE mode END, types,
+                                           owner, search_path);
+    RETURN NOT built;
+END
+$$;
+
+-- Its last step: switches an async projection to inline, and handles what follows each checkpoint.
+CREATE OR REPLACE FUNCTION eventloom._finish_inline(name text, version integer) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    paused text;
+BEGIN
+    PERFORM eventloom._take_projection(name, version);
+    IF (eventloom._projection(name, version)).mode <> 'async' THEN
+        RETURN;
+    END IF;
+    SELECT min(p.tenant) INTO paused FROM eventloom._progress p WHERE (p.name, p.version, p.state) = (name, version, 'paused');
+    IF paused IS NOT NULL THEN
+        RAISE SQLSTATE 'LM009' USING
+            MESSAGE = format('projection "%s" version %s is paused in tenant "%s", so it stays async', name, version, paused),
+            HINT = 'Resume it or skip the event, and call create_inline_projection() again.';
+    END IF;
+
+    -- An update alone would not conflict with the row lock of _insert_checkpoint.
+    PERFORM FROM eventloom.projections p WHERE (p.name, p.version) = (name, version) FOR UPDATE;
+    PERFORM eventloom._stop_appends();
+    UPDATE eventloom.projections p SET mode = 'inline' WHERE (p.name, p.version) = (name, version);
+    PERFORM eventloom._build_inline(t.tenant, name, version, coalesce(c.tenant_offset, 0))
+    FROM eventloom.tenants t
+    LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (t.tenant, name, version)
+    WHERE t.state = ANY (eventloom._states('write')) AND eventloom._head(t.tenant) > coalesce(c.tenant_offset, 0);
+    DELETE FROM eventloom.checkpoints c WHERE (c.name, c.version) = (name, version);
+    PERFORM eventloom._audit('create_inline_projection', NULL, jsonb_build_object('name', name, 'version', version));
+END
+$$;
+
+CREATE OR REPLACE PROCEDURE eventloom.create_inline_projection(name text, version integer, handler text, types text[] DEFAULT NULL)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_create_inline_projection';
+COMMENT ON PROCEDURE eventloom.create_inline_projection IS
+    'Creates an inline projection in committed batches, and stops appends only for the last events.';
+
+-- The rest of adopt_projection.
+CREATE OR REPLACE FUNCTION eventloom._adopt_projection(name text, version integer, owner regrole, search_path text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    handler text := (eventloom._projection(name, version)).handler;
+BEGIN
+    PERFORM eventloom._require_read_committed('adopt_projection');
+    IF handler IS NULL THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('projection "%s" version %s is external, and runs as no role', name, version);
+    END IF;
+    UPDATE eventloom.projections p SET owner = owner, search_path = search_path WHERE (p.name, p.version) = (name, version);
+    PERFORM eventloom._warn_of_lent_rights(handler, owner, search_path),
+            eventloom._audit('adopt_projection', NULL, jsonb_build_object('name', name, 'version', version, 'role', owner));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom.adopt_projection(name text, version integer) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_adopt_projection';
+COMMENT ON FUNCTION eventloom.adopt_projection IS
+    'Has a projection''s handler run with the caller''s rights and search_path from now on.';
+
+CREATE OR REPLACE FUNCTION eventloom.drop_projection(name text, version integer, if_exists boolean) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
-    PERFORM eventloom._projection(name, version), eventloom._require_read_committed('drop_projection');
+    PERFORM eventloom._check_name(name, 'name', 256), eventloom._check_given(version, 'version'),
+            eventloom._check_given(if_exists, 'if_exists');
+    IF NOT if_exists THEN
+        PERFORM eventloom._projection(name, version);
+    END IF;
+    PERFORM eventloom._require_read_committed('drop_projection');
+    PERFORM eventloom._take_projection(name, version);
     DELETE FROM eventloom.projections p WHERE (p.name, p.version) = (name, version);
-    DELETE FROM eventloom.checkpoints c WHERE (c.name, c.version) = (name, version);
-    PERFORM eventloom._audit('drop_projection', NULL, jsonb_build_object('name', name, 'version', version));
+    IF FOUND THEN
+        DELETE FROM eventloom.checkpoints c WHERE (c.name, c.version) = (name, version);
+        PERFORM eventloom._audit('drop_projection', NULL, jsonb_build_object('name', name, 'version', version));
+    END IF;
 END
 $$;
-COMMENT ON FUNCTION eventloom.drop_projection IS 'Removes a projection version and its checkpoints, not its tables.';
+COMMENT ON FUNCTION eventloom.drop_projection(text, integer, boolean) IS
+    'Removes a projection version and its checkpoints. With if_exists, a missing one is no error.';
+
+CREATE OR REPLACE FUNCTION eventloom.drop_projection(name text, version integer) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom.drop_projection(name, version, false);
+END
+$$;
+COMMENT ON FUNCTION eventloom.drop_projection(text, integer) IS 'Removes a projection version and its checkpoints, not its tables.';
 
 -- Moves a checkpoint for an administrator: its failure is forgotten and its claim ends.
 CREATE OR REPLACE FUNCTION eventloom._restart_projection(action text, tenant text, name text, version integer, after bigint)
@@ -117,6 +282,18 @@ END
 $$;
 COMMENT ON FUNCTION eventloom.skip_event IS 'Resumes a projection after its failing event, and returns that offset.';
 
+CREATE OR REPLACE FUNCTION eventloom.lock_projection(tenant text, name text, version integer) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._take_checkpoint(tenant, name, version);
+    IF (eventloom._projection(name, version)).mode = 'inline' THEN
+        PERFORM eventloom._lock_appends(tenant);
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION eventloom.lock_projection IS
+    'Keeps others from running a projection in a tenant until the transaction ends.';
+
 CREATE OR REPLACE FUNCTION eventloom.replay_projection(tenant text, name text, version integer) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -131,3 +308,81 @@ END
 $$;
 COMMENT ON FUNCTION eventloom.replay_projection IS
     'Has a projection handle a tenant''s log again from the start. It clears no table.';
+
+-- Keeps a role from being dropped while handlers run as it.
+--
+-- The server does not look into a regrole column, but it refuses DROP ROLE for a role that holds a privilege.
+-- So each registrant is pinned: it is granted a function that does nothing. The pins follow eventloom.projections
+-- through a trigger, which also fires in a restore and on a subscriber.
+
+CREATE OR REPLACE FUNCTION eventloom._registered_a_projection() RETURNS void
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS '';
+
+-- An owner needs no grant, and so cannot be pinned. The bootstrap superuser cannot be dropped.
+DO $$ BEGIN
+    EXECUTE pg_catalog.format('ALTER FUNCTION eventloom._registered_a_projection() OWNER TO %s',
+                              '10'::pg_catalog.regrole);
+END $$;
+
+CREATE OR REPLACE FUNCTION eventloom._lacks_pin(role oid) RETURNS boolean
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT EXISTS (SELECT FROM pg_roles r, pg_proc p
+                   WHERE r.oid = role AND p.oid = 'eventloom._registered_a_projection()'::regprocedure
+                     AND r.oid <> p.proowner AND r.oid NOT IN (SELECT a.grantee FROM aclexplode(p.proacl) a))
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._pin(role regrole) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- No pin is removed while this transaction's row is invisible to the remover.
+    PERFORM eventloom._projection_lock('pins', exclusive => false, wait => true);
+    IF eventloom._lacks_pin(role) THEN
+        -- Of two concurrent grants on one object, the server fails the second.
+        PERFORM eventloom._projection_lock('new pins', exclusive => true, wait => true);
+        EXECUTE format('GRANT EXECUTE ON FUNCTION eventloom._registered_a_projection() TO %s', role);
+    END IF;
+END
+$$;
+
+-- It never waits. A pin that it has to leave is removed by DROP OWNED.
+CREATE OR REPLACE FUNCTION eventloom._unpin(role regrole) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF role::oid = 10 OR NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = role)
+       OR EXISTS (SELECT FROM eventloom.projections p WHERE p.owner = role) THEN
+        RETURN;
+    END IF;
+    IF eventloom._projection_lock('pins', exclusive => true, wait => false) THEN
+        IF NOT EXISTS (SELECT FROM eventloom.projections p WHERE p.owner = role) THEN
+            EXECUTE format('REVOKE ALL ON FUNCTION eventloom._registered_a_projection() FROM %s', role);
+        END IF;
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._pin_registrant() RETURNS trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NEW.owner IS NOT NULL THEN
+        PERFORM eventloom._pin(NEW.owner);
+    END IF;
+    IF OLD.owner IS NOT NULL THEN
+        PERFORM eventloom._unpin(OLD.owner);
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+-- Puts back what a REVOKE on all the schema's functions has taken.
+CREATE OR REPLACE FUNCTION eventloom._pin_registrants() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() c WHERE c.object_type IN ('FUNCTION', 'ROUTINE')) THEN
+        PERFORM eventloom._pin(p.owner) FROM eventloom.projections p WHERE eventloom._lacks_pin(p.owner);
+    END IF;
+END
+$$;
+
+-- DROP OWNED would take the pin, with the handler or the rights that it needs.
+CREATE OR REPLACE FUNCTION eventloom._keep_registrants() RETURNS event_trigger
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_keep_registrants';

@@ -9,6 +9,7 @@
  */
 #include "postgres.h"
 
+#include "commands/trigger.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
@@ -129,6 +130,12 @@ batch_run(const text *tenant, const text *name, int32 version, int64 target, boo
 
 	if (!states_allow(state, ACTION_READ))
 		return BATCH_DONE;
+
+	/*
+	 * As SET CONSTRAINTS ALL IMMEDIATE, for a handler may not defer a trigger to the
+	 * runner's commit. The transaction has written nothing, so this fires none.
+	 */
+	AfterTriggerSetState(makeNode(ConstraintsSetStmt));
 	checkpoint = privileged_value(
 		&begin, ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(name), INT4_ARGUMENT(version)));
 	run.projection = projections_find(PROJECTION_ASYNC, name, version);

@@ -17,27 +17,53 @@ BEGIN
 END
 $$;
 
--- False if another open transaction has announced that it creates this checkpoint.
+-- Held until the transaction ends. Without `wait`, false if it is not to be had at once.
+CREATE OR REPLACE FUNCTION eventloom._projection_lock(key text, exclusive boolean, wait boolean) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_projection_lock';
+
+-- Whoever locks or creates a checkpoint first shares its projection. Whoever removes all its checkpoints
+-- first takes it alone, and so cannot deadlock with a transaction that goes from one tenant to the next.
+CREATE OR REPLACE FUNCTION eventloom._share_projection(name text, version integer, wait boolean) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN eventloom._projection_lock(version::text || ' ' || name, false, wait);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._take_projection(name text, version integer) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM eventloom._projection_lock(version::text || ' ' || name, true, true);
+END
+$$;
+
+-- RETIRED
 CREATE OR REPLACE FUNCTION eventloom._announce_checkpoint(tenant text, name text, version integer) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_announce_checkpoint';
+
+-- The row lock fails a transaction whose snapshot is older than a drop, or than a switch to inline.
+CREATE OR REPLACE FUNCTION eventloom._insert_checkpoint(tenant text, name text, version integer) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    INSERT INTO eventloom.checkpoints (tenant, name, version)
+    SELECT tenant, p.name, p.version FROM eventloom.projections p
+    WHERE (p.name, p.version) = (name, version) AND p.mode <> 'inline'
+    FOR KEY SHARE
+    ON CONFLICT DO NOTHING;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._create_checkpoint(tenant text, name text, version integer, wait boolean) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_create_checkpoint';
 
 -- Without `wait`, it leaves the row to whoever is creating it: SKIP LOCKED for an INSERT.
 CREATE OR REPLACE FUNCTION eventloom._ensure_checkpoint(tenant text, name text, version integer, wait boolean) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
-DECLARE
-    first boolean;
 BEGIN
-    IF EXISTS (SELECT FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version)) THEN
-        RETURN;
-    END IF;
-    first := eventloom._announce_checkpoint(tenant, name, version);
-    IF first OR wait THEN
-        -- The lock on the projection keeps a drop from missing the new row.
-        INSERT INTO eventloom.checkpoints (tenant, name, version)
-        SELECT tenant, p.name, p.version FROM eventloom.projections p WHERE (p.name, p.version) = (name, version)
-        FOR KEY SHARE
-        ON CONFLICT DO NOTHING;
+    IF NOT EXISTS (SELECT FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version)) THEN
+        PERFORM eventloom._create_checkpoint(tenant, name, version, wait);
     END IF;
 END
 $$;
@@ -49,7 +75,7 @@ CREATE OR REPLACE FUNCTION eventloom._take_checkpoint(tenant text, name text, ve
 DECLARE
     checkpoint eventloom.checkpoints;
 BEGIN
-    PERFORM eventloom._writable(eventloom._check_name(tenant, 'tenant', 128));
+    PERFORM eventloom._writable(eventloom._check_name(tenant, 'tenant', 128)), eventloom._share_projection(name, version, wait => true);
     IF (eventloom._projection(name, version)).mode <> 'inline' THEN
         PERFORM eventloom._ensure_checkpoint(tenant, name, version, wait => true);
     END IF;

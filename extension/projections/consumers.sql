@@ -7,7 +7,7 @@ CREATE OR REPLACE FUNCTION eventloom._progress_in(tenant text, name text, versio
 #variable_conflict use_variable
 BEGIN
     IF (eventloom._projection(name, version)).mode = 'inline' THEN
-        RETURN QUERY SELECT eventloom._head(tenant), false;
+        RETURN QUERY SELECT eventloom._durable_head(tenant), false;
     ELSE
         RETURN QUERY SELECT coalesce(max(c.tenant_offset), 0), coalesce(bool_or(c.attempts > 0 AND c.retry_at IS NULL), false)
                      FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version);
@@ -82,6 +82,35 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION eventloom._in_transaction_block() RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_in_transaction_block';
+
+-- Locks a checkpoint that is before `head` and not claimed, and returns its offset. It never waits: else NULL.
+CREATE OR REPLACE FUNCTION eventloom._try_checkpoint(tenant text, name text, version integer, head bigint) RETURNS bigint
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+BEGIN
+    PERFORM eventloom._writable(tenant), eventloom._ensure_checkpoint(tenant, name, version, wait => false);
+    RETURN (SELECT c.tenant_offset FROM eventloom.checkpoints c
+            WHERE (c.tenant, c.name, c.version) = (tenant, name, version) AND c.tenant_offset < head
+              AND (c.lease_until > clock_timestamp()) IS NOT TRUE
+            FOR NO KEY UPDATE SKIP LOCKED);
+END
+$$;
+
+-- Moves a checkpoint over a stretch that has nothing of the projection's types, so that the next claim need not read it.
+CREATE OR REPLACE FUNCTION eventloom._pass_stretch(tenant text, name text, version integer, after bigint, head bigint)
+    RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    IF eventloom._try_checkpoint(tenant, name, version, head) >= after THEN
+        UPDATE eventloom.checkpoints c SET tenant_offset = head, lease_until = NULL
+        WHERE (c.tenant, c.name, c.version) = (tenant, name, version);
+    END IF;
+END
+$$;
+
 -- Among the tenants granted to a role; or all if that is NULL; or only one. Longest unclaimed first.
 CREATE OR REPLACE FUNCTION eventloom._claim_tenant(name text, version integer, lease interval, role oid, only_tenant text)
     RETURNS TABLE (tenant text, checkpoint bigint, token bigint, lease_until timestamptz)
@@ -90,7 +119,16 @@ CREATE OR REPLACE FUNCTION eventloom._claim_tenant(name text, version integer, l
 DECLARE
     types text[] := (eventloom._external_projection(name, version)).types;
     head bigint;
+    -- The stretches to pass, by tenant.
+    tenants text[] := ARRAY[]::text[];
+    afters bigint[] := ARRAY[]::bigint[];
+    heads bigint[] := ARRAY[]::bigint[];
+    claimed boolean := false;
 BEGIN
+    IF NOT eventloom._share_projection(name, version, wait => false) THEN
+        RETURN;
+    END IF;
+
     FOR tenant, checkpoint IN
         SELECT t.tenant, coalesce(c.tenant_offset, 0)
         FROM eventloom.tenants t
@@ -104,26 +142,32 @@ BEGIN
         head := eventloom._head(tenant);
         CONTINUE WHEN head <= checkpoint;
 
-        PERFORM eventloom._writable(tenant), eventloom._ensure_checkpoint(tenant, name, version, wait => false);
-        SELECT c.tenant_offset INTO checkpoint FROM eventloom.checkpoints c
-        WHERE (c.tenant, c.name, c.version) = (tenant, name, version) AND c.tenant_offset < head
-          AND (c.lease_until > clock_timestamp()) IS NOT TRUE
-        FOR NO KEY UPDATE SKIP LOCKED;
-        CONTINUE WHEN NOT FOUND;
-
-        IF types IS NULL OR eventloom._has_event_of(tenant, checkpoint, types) THEN
-            UPDATE eventloom.checkpoints c
-            SET token = c.token + 1, claimed_at = clock_timestamp(), lease = lease, lease_until = clock_timestamp() + lease
-            WHERE (c.tenant, c.name, c.version) = (tenant, name, version)
-            RETURNING c.token, c.lease_until INTO token, lease_until;
-            RETURN NEXT;
-            RETURN;
+        IF types IS NOT NULL AND NOT eventloom._has_event_of(tenant, checkpoint, types) THEN
+            tenants := array_append(tenants, tenant);
+            afters := array_append(afters, checkpoint);
+            heads := array_append(heads, head);
+            CONTINUE;
         END IF;
 
-        -- Nothing of its types: pass the stretch, so that the next claim need not read it.
-        UPDATE eventloom.checkpoints c SET tenant_offset = head, lease_until = NULL
-        WHERE (c.tenant, c.name, c.version) = (tenant, name, version);
+        -- Another worker may have moved the checkpoint since the loop's query.
+        checkpoint := eventloom._try_checkpoint(tenant, name, version, head);
+        CONTINUE WHEN checkpoint IS NULL OR types IS NOT NULL AND NOT eventloom._has_event_of(tenant, checkpoint, types);
+
+        PERFORM eventloom._durable_head(tenant);
+        UPDATE eventloom.checkpoints c
+        SET token = c.token + 1, claimed_at = clock_timestamp(), lease = lease, lease_until = clock_timestamp() + lease
+        WHERE (c.tenant, c.name, c.version) = (tenant, name, version)
+        RETURNING c.token, c.lease_until INTO token, lease_until;
+        RETURN NEXT;
+        claimed := true;
+        EXIT;
     END LOOP;
+
+    -- A transaction that stays open to work on its claim must hold no other tenant's checkpoint.
+    IF NOT (claimed AND eventloom._in_transaction_block()) THEN
+        PERFORM eventloom._pass_stretch(s.tenant, name, version, s.after, s.head)
+        FROM unnest(tenants, afters, heads) s (tenant, after, head);
+    END IF;
 END
 $$;
 
@@ -137,6 +181,7 @@ CREATE OR REPLACE FUNCTION eventloom._release_claim(tenant text, name text, vers
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
+    PERFORM eventloom._share_projection(name, version, wait => true);
     PERFORM eventloom._external_projection(name, version);
     UPDATE eventloom.checkpoints c SET lease_until = NULL
     WHERE (c.tenant, c.name, c.version, c.token) = (tenant, name, version, token) AND c.lease_until IS NOT NULL;

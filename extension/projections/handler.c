@@ -85,6 +85,16 @@ describe_run(void *state)
 }
 
 static void
+refuse_orphan(const Projection *projection)
+{
+	ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT),
+					errmsg("the role that registered projection \"%.*s\" version %d was dropped",
+						   NAME_FORMAT(projection->name), projection->version),
+					errhint("Have another role call eventloom.adopt_projection(), or drop the "
+							"projection.")));
+}
+
+static void
 call_handler(FmgrInfo *function, TupleDesc envelope, const Event *event)
 {
 	LOCAL_FCINFO(call, 1);
@@ -102,7 +112,7 @@ call_handler(FmgrInfo *function, TupleDesc envelope, const Event *event)
 }
 
 static void
-handle_events(HandlerRun *run, EventReader *reader)
+handle_events(HandlerRun *run, EventReader *reader, bool as_registrant)
 {
 	const Projection *projection = run->projection;
 	TupleDesc envelope = lookup_rowtype_tupdesc_copy(envelope_type(), -1);
@@ -126,7 +136,8 @@ handle_events(HandlerRun *run, EventReader *reader)
 			/* Looked up this late, a missing handler fails an event that it would have got. */
 			if (!OidIsValid(function.fn_oid))
 			{
-				(void) GetUserNameFromId(projection->owner, false);
+				if (!as_registrant)
+					refuse_orphan(projection);
 				fmgr_info(handler_find(projection->handler), &function);
 			}
 			caller = MemoryContextSwitchTo(per_event);
@@ -148,12 +159,16 @@ handler_run(HandlerRun *run, Snapshot snapshot)
 	MemoryContext work =
 		AllocSetContextCreate(CurrentMemoryContext, "eventloom handler", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(work);
+	Oid registrant = run->projection->owner;
+	bool exists = SearchSysCacheExists1(AUTHOID, ObjectIdGetDatum(registrant));
+
+	/* Without its registrant a projection can still pass over the events of other types. */
 	RunAs previous =
-		run_as_begin(run->projection->owner, run->tenant, run->projection->search_path);
+		run_as_begin(exists ? registrant : GetUserId(), run->tenant, run->projection->search_path);
 	EventReader *reader = event_reader_open(run->tenant, snapshot);
 
 	error_context_stack = &context;
-	handle_events(run, reader);
+	handle_events(run, reader, exists);
 	error_context_stack = context.previous;
 
 	event_reader_close(reader);

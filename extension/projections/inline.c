@@ -69,15 +69,16 @@ inline_project(const text *tenant, int64 head, void (*work)(void *state), void *
 }
 
 static void
-run_whole_log(void *run)
+run_history(void *run)
 {
 	handler_run(run, SnapshotSelf);
 }
 
 void
-inline_build(const text *tenant, const Projection *projection)
+inline_build(const text *tenant, const Projection *projection, int64 after)
 {
-	HandlerRun run = {projection, tenant, 0, event_reader_head_offset(tenant, SnapshotSelf, NULL)};
+	HandlerRun run = {projection, tenant, after,
+					  event_reader_head_offset(tenant, SnapshotSelf, NULL)};
 
-	inline_project(tenant, run.up_to, run_whole_log, &run);
+	inline_project(tenant, run.up_to, run_history, &run);
 }

@@ -10,7 +10,7 @@
 /* Runs `work`, then the inline projections on every event that the log has after `head`. */
 extern void inline_project(const text *tenant, int64 head, void (*work)(void *state), void *state);
 
-/* Runs one of them over the tenant's whole log. */
-extern void inline_build(const text *tenant, const Projection *projection);
+/* Runs one of them over the tenant's log, from the event that follows `after`. */
+extern void inline_build(const text *tenant, const Projection *projection, int64 after);
 
 #endif

@@ -5,33 +5,47 @@
 #include "postgres.h"
 
 #include "access/table.h"
-#include "miscadmin.h"
-#include "storage/lock.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
+#include "utils/varlena.h"
 
 #include "base/name.h"
 #include "projections/projections.h"
 #include "store/cursor.h"
 #include "store/event.h"
 
-/* Few enough that one transaction cannot exhaust the lock table. */
-#define CHECKPOINT_LOCKS 1024
-
-/* Beside those of the pg_advisory functions and of tenancy/write_intent.c. */
-#define CHECKPOINT_LOCK_SPACE 0x4c43
-
 static const char *const mode_names[] = {
 	[PROJECTION_ASYNC] = "async",
 	[PROJECTION_INLINE] = "inline",
 };
+
+/*
+ * A database's owner chooses the search_path that sessions start with, and could put a
+ * schema before pg_catalog. A path that does not name pg_catalog searches it first.
+ */
+static char *
+with_catalog_first(char *path)
+{
+	StringInfoData others;
+	List *schemas;
+	ListCell *cell;
+
+	if (strstr(path, "pg_catalog") == NULL || !SplitIdentifierString(pstrdup(path), ',', &schemas))
+		return path;
+	initStringInfo(&others);
+	foreach(cell, schemas)
+		if (strcmp(lfirst(cell), "pg_catalog") != 0)
+			appendStringInfo(&others, "%s%s", others.len > 0 ? ", " : "",
+							 quote_identifier(lfirst(cell)));
+	return others.data;
+}
 
 static Projection *
 copy_row(const Datum *values, const bool *nulls)
 {
 	Projection *projection = palloc0(sizeof(Projection));
 
-	if (nulls[PROJECTIONS_HANDLER] || nulls[PROJECTIONS_OWNER] || nulls[PROJECTIONS_SEARCH_PATH])
+	if (nulls[PROJECTIONS_HANDLER] || nulls[PROJECTIONS_SEARCH_PATH])
 		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 						errmsg("a row of eventloom.projections is incomplete")));
 	projection->name = DatumGetTextPCopy(values[PROJECTIONS_NAME]);
@@ -40,8 +54,10 @@ copy_row(const Datum *values, const bool *nulls)
 	if (!nulls[PROJECTIONS_TYPES])
 		projection->type_count = event_labels(
 			PointerGetDatum(PG_DETOAST_DATUM_COPY(values[PROJECTIONS_TYPES])), &projection->types);
-	projection->owner = DatumGetObjectId(values[PROJECTIONS_OWNER]);
-	projection->search_path = TextDatumGetCString(values[PROJECTIONS_SEARCH_PATH]);
+	if (!nulls[PROJECTIONS_OWNER])
+		projection->owner = DatumGetObjectId(values[PROJECTIONS_OWNER]);
+	projection->search_path =
+		with_catalog_first(TextDatumGetCString(values[PROJECTIONS_SEARCH_PATH]));
 	return projection;
 }
 
@@ -99,14 +115,4 @@ projections_exist(ProjectionMode mode)
 		generation = seen;
 	}
 	return exist[mode];
-}
-
-bool
-projections_announce_checkpoint(const text *tenant, const text *name, int32 version)
-{
-	uint32 hash = hash_combine(name_hash(tenant), name_hash(name)) + (uint32) version;
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, 0, hash % CHECKPOINT_LOCKS, CHECKPOINT_LOCK_SPACE);
-	return LockAcquire(&tag, ExclusiveLock, false, true) != LOCKACQUIRE_NOT_AVAIL;
 }

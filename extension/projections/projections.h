@@ -21,7 +21,7 @@ typedef struct Projection
 	text *handler; /* qualified and quoted */
 	text **types;
 	int type_count; /* 0: all types */
-	Oid owner;
+	Oid owner;		/* InvalidOid if that role was dropped under release 0.1.0 */
 	char *search_path;
 } Projection;
 
@@ -31,11 +31,5 @@ extern bool projections_exist(ProjectionMode mode);
 /* By name and version, in the current memory context. */
 extern List *projections_list(ProjectionMode mode);
 extern Projection *projections_find(ProjectionMode mode, const text *name, int32 version);
-
-/*
- * Tells others, until the transaction ends, that it creates this checkpoint. Never
- * waits. False if another has said so of this one or, rarely, of one that hashes alike.
- */
-extern bool projections_announce_checkpoint(const text *tenant, const text *name, int32 version);
 
 #endif

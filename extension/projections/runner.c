@@ -65,6 +65,8 @@ struct Runner
 	uint64 wakeup_position;
 	TimestampTz next_sweep;
 	MemoryContext turn_memory;
+	const text *only_name; /* of the one projection to run, or NULL */
+	int32 only_version;
 };
 
 Runner *
@@ -83,8 +85,15 @@ runner_create(void)
 	return runner;
 }
 
+void
+runner_restrict(Runner *runner, const text *name, int32 version)
+{
+	runner->only_name = name;
+	runner->only_version = version;
+}
+
 /*
- * Whether this runs inside CALL run_projections(). Being in a background worker
+ * Whether this runs inside a session's CALL. Being in a background worker
  * does not rule that out: pg_cron makes its calls from one.
  */
 static bool
@@ -215,6 +224,9 @@ take_turn(Runner *runner, const Turn *turn, bool *progress)
 		const Lagging *projection = lfirst(cell);
 		BatchResult result = BATCH_BUSY;
 
+		if (runner->only_name != NULL && (projection->version != runner->only_version ||
+										  !name_equals(projection->name, runner->only_name)))
+			continue;
 		if (projection->due)
 		{
 			runner_begin_transaction();

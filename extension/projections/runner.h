@@ -13,6 +13,9 @@ typedef struct Runner Runner;
 /* It lives in the current memory context, which must outlast commits. */
 extern Runner *runner_create(void);
 
+/* From now on it runs only this projection. The name must last as long as the runner. */
+extern void runner_restrict(Runner *runner, const text *name, int32 version);
+
 /* Looks for work, then gives the lagging tenants a turn each, or as many as a moment allows. */
 extern void runner_round(Runner *runner);
 

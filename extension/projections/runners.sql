@@ -42,8 +42,9 @@ CREATE OR REPLACE FUNCTION eventloom._begin_batch(tenant text, name text, versio
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
-    -- At the commit, a handler's deferred triggers would run with the runner's rights.
-    SET CONSTRAINTS ALL IMMEDIATE;
+    IF NOT eventloom._share_projection(name, version, wait => false) THEN
+        RETURN NULL;
+    END IF;
     PERFORM eventloom._ensure_checkpoint(tenant, name, version, wait => false);
     RETURN (SELECT c.tenant_offset FROM eventloom.checkpoints c
             WHERE (c.tenant, c.name, c.version) = (tenant, name, version)

@@ -13,10 +13,7 @@ CREATE TABLE eventloom.projections (
 );
 COMMENT ON TABLE eventloom.projections IS 'The projections, and the role and search_path that each handler runs with.';
 COMMENT ON COLUMN eventloom.projections.home IS 'The installation in which background workers may run it.';
-
--- A dropped role would be dumped as a number, which in another cluster could be anyone.
-SELECT pg_extension_config_dump('eventloom.projections',
-    'WHERE owner IS NULL OR owner::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_roles)');
+SELECT pg_extension_config_dump('eventloom.projections', '');
 
 CREATE TRIGGER invalidate AFTER INSERT OR UPDATE OR DELETE ON eventloom.projections
     FOR EACH ROW EXECUTE FUNCTION eventloom._invalidate();

@@ -145,6 +145,9 @@ eventloom_worker_main(Datum database)
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnectionByOid(DatumGetObjectId(database), InvalidOid, 0);
 
+	/* This is a superuser's session, and the database's owner can choose its path. */
+	SetConfigOption("search_path", "pg_catalog, pg_temp", PGC_USERSET, PGC_S_OVERRIDE);
+
 	/* That default is for clients, which can override it and append. */
 	SetConfigOption("default_transaction_read_only", "off", PGC_USERSET, PGC_S_OVERRIDE);
 	if (!should_stay(MyBgworkerEntry->bgw_extra[0] != 0))

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import PgBouncer, raises_sqlstate, wait_until
-from read_model import RUN, add_tenants, install, matches_log, put
+from harness import PgBouncer, raises_sqlstate, wait_until, wait_until_blocked
+from read_model import RUN, add_tenants, install, matches_log, put, running
 
 CLAIM = "SELECT tenant, checkpoint, token FROM eventloom.claim_tenant('out', 1, %s)"
 READ = "SELECT tenant_offset FROM eventloom.read_log(%s, %s, tenant => eventloom.set_tenant(%s))"
@@ -134,3 +134,96 @@ def test_each_step_on_another_backend_behind_pgbouncer(db):
         assert step("SELECT eventloom.wait_for_projection('totals', 1, 5, '0', "
                     "eventloom.set_tenant(%s))", ["a"]) == [(True,)]
     assert matches_log(db)
+
+
+def test_open_checkpoints_keep_no_other_tenant_from_a_claim(db):
+    """So many that any fixed number of shared locks would be met."""
+    held, free = [f"held{n}" for n in range(1500)], [f"free{n}" for n in range(8)]
+    add_tenants(db, held + free)
+    role = add_consumer(db)
+    holder, worker = db.connect(role), db.connect(role, options="-c lock_timeout=20s")
+    for tenant in [held[0], held[-1], *free]:
+        put(db, tenant)
+    holder.execute("BEGIN")
+    holder.execute("""
+        SELECT eventloom.save_checkpoint('out', 1, 0, 0, NULL, eventloom.set_tenant(t))
+        FROM unnest(%s::text[]) t""", [held])
+    claims = [worker.execute(CLAIM, ["1 min"]).fetchone() for _ in range(9)]
+    assert [claim and claim[0] for claim in claims] == [*free, None]
+
+
+def test_an_open_claim_holds_only_its_own_tenant(db):
+    add_tenants(db, "ab")
+    role = add_consumer(db, ["Rare"])
+    put(db, "a", 2), put(db, "b", type="Rare")
+    holder, other = db.connect(role), db.connect(role, options="-c lock_timeout=5s")
+    holder.execute("BEGIN")
+    assert holder.execute(CLAIM, ["1 min"]).fetchone()[0] == "b"
+    other.execute(SAVE, [0, 1, None, "a"])
+
+    assert holder.execute(CLAIM, ["1 min"]).fetchone() is None
+    holder.execute("COMMIT")
+    assert db.value("SELECT checkpoint FROM eventloom.projection_status WHERE tenant = 'a'") == 2
+
+
+def test_a_drop_waits_for_a_transaction_that_saves_several_checkpoints(db):
+    add_tenants(db, "ab")
+    consumer, admin = db.connect(add_consumer(db)), db.connect()
+    consumer.execute(SAVE, [0, 0, None, "a"])
+    consumer.execute("BEGIN")
+    consumer.execute(SAVE, [0, 0, None, "a"])
+    with running(admin, "SELECT eventloom.drop_projection('out', 1)") as dropped:
+        wait_until_blocked(admin)
+        consumer.execute(SAVE, [0, 0, None, "b"])
+        consumer.execute("COMMIT")
+        dropped.result(60)
+    assert db.execute("TABLE eventloom.checkpoints") == []
+
+
+def test_one_tenants_status_does_not_cost_by_the_number_of_tenants(db):
+    add_tenants(db, "a")
+    add_consumer(db)
+    put(db, "a")
+    query = "SELECT * FROM eventloom.projection_status WHERE tenant = 'a'"
+    costs = []
+    for first, last in (1, 1000), (1001, 10_000):
+        db.execute("""INSERT INTO eventloom.tenants SELECT repeat('t', 60) || n, 'active', now()
+                      FROM generate_series(%s::int, %s::int) n""", [first, last])
+        db.execute("ANALYZE eventloom.tenants")
+        conn = db.connect(db.create_role("eventloom_admin"))
+        assert len(conn.execute(query).fetchall()) == 1
+        costs.append(buffers(conn, query))
+    assert costs[1] <= costs[0] + 5
+
+
+@pytest.mark.slow
+def test_no_head_is_revealed_before_the_synchronous_standby_has_it(make_server):
+    server = make_server()
+    db = server.create_database()
+    install(db)
+    role = add_consumer(db)
+    db.execute("SELECT eventloom.create_projection('totals', 2, 'total', 'inline', '{Other}')")
+    standby = server.standby(synchronous=True)
+    standby.stop()
+    writer = db.connect()
+    with running(writer, """SELECT eventloom.append(eventloom.set_tenant('a'), 's', 'any', NULL,
+                                                    '{"type": "A"}')"""):
+        wait_until(lambda: db.value("SELECT count(*) FROM eventloom.events"))
+        for query in ["TABLE eventloom.projection_status",
+                      "SELECT eventloom.checkpoint('totals', 2)",
+                      "SELECT eventloom.claim_tenant('out', 1)"]:
+            conn = db.connect(role, options="-c eventloom.tenant=a -c statement_timeout=200")
+            conn.execute("BEGIN")
+            with raises_sqlstate("57014"):
+                conn.execute(query)
+            conn.close()
+        standby.start()
+        assert db.value("SELECT max(head) FROM eventloom.projection_status") == 1
+
+
+def test_a_claim_that_commits_by_itself_passes_other_tenants_stretches(db):
+    add_tenants(db, "ab")
+    role = add_consumer(db, ["Rare"])
+    put(db, "a", 2), put(db, "b", type="Rare")
+    assert db.execute(CLAIM, ["1 min"], role)[0][0] == "b"
+    assert db.value("SELECT checkpoint FROM eventloom.projection_status WHERE tenant = 'a'") == 2

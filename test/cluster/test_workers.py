@@ -186,3 +186,17 @@ def test_a_standby_starts_workers_when_promoted(preloaded):
     assert status(copy, "a") == (1, "behind") and not workers(copy)
     standby.promote()
     wait_for_model(copy)
+
+
+@pytest.mark.slow
+def test_a_worker_does_not_take_the_databases_search_path(preloaded):
+    """Its session is a superuser's, and the database's owner can choose that setting."""
+    db = preloaded.create_database()
+    db.execute(f"ALTER DATABASE {db.name} SET search_path = public, pg_catalog")
+    db.execute("""
+        CREATE TABLE paths (path text);
+        CREATE FUNCTION note(eventloom.envelope) RETURNS void LANGUAGE sql
+            AS $$ INSERT INTO paths SELECT reset_val FROM pg_settings WHERE name = 'search_path' $$;
+        SELECT eventloom.create_projection('paths', 1, 'note');
+        SELECT eventloom.append('s', 'any', NULL, '{"type": "A"}')""")
+    assert wait_until(lambda: db.execute("TABLE paths")) == [("pg_catalog, pg_temp",)]

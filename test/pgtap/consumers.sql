@@ -35,6 +35,7 @@ SELECT is(outcome(role, scope, 'SELECT ' || call), wanted, call) FROM (VALUES
     ('boss', NULL, $$replay_projection('a', 'out', 1)$$, ''),
     ('alice', NULL, $$save_checkpoint('out', 1, 0, 1, token => 2)$$, 'LM008'),
     ('app', NULL, $$tenant FROM claim_tenant('rare', 1)$$, 'b'),
+    ('app', NULL, $$count(*) FROM claim_tenant('rare', 1)$$, '0'),
     ('alice', NULL, $$checkpoint('rare', 1)$$, '3'),
     ('app', NULL, $$claim_tenant('out', 1, '0')$$, '22023'),
     ('app', NULL, $$claim_tenant('out', 1, '1 year')$$, '54000'),

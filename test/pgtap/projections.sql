@@ -35,6 +35,23 @@ SELECT is(outcome(role, NULL, format('SELECT create_projection(%s)', arguments))
     ('boss', $$'q', -1, 'first'$$, '22023'), ('boss', $$'q', NULL, 'first'$$, '22004'),
     ('boss', $$'q', 1, 'first', types => '{NULL}'$$, '22004')) v (role, arguments, wanted);
 
+-- A migration can be run again.
+SELECT is(outcome('boss', NULL, 'SELECT ' || call), wanted, call) FROM (VALUES
+    ($$create_projection('q', 1, 'first', types => '{A, B}')$$, ''),
+    ($$create_projection('q', 1, 'first', types => '{B, A, B}')$$, ''),
+    ($$create_projection('q', 1, 'first', types => '{A}')$$, '42710'),
+    ($$create_projection('q', 1, 'first', types => '{A, B, C}')$$, '42710'), ($$create_projection('q', 1, 'first')$$, '42710'),
+    ($$drop_projection('q', 1, if_exists => true)$$, ''), ($$drop_projection('q', 1, if_exists => true)$$, ''),
+    ($$drop_projection('q', 1, false)$$, '42704'), ($$drop_projection('q', 1, NULL)$$, '22004'),
+    ($$drop_projection(NULL, 1, true)$$, '22004'), ($$adopt_projection('q', 1)$$, '42704'),
+    ($$create_projection('x', 1, mode => 'external')$$, ''), ($$adopt_projection('x', 1)$$, '22023'),
+    ($$drop_projection('x', 1)$$, ''),
+    ($$lock_projection('a', 'q', 1)$$, '42704'), ($$lock_projection('nobody', 'p', 1)$$, 'LM005')) v (call, wanted);
+SELECT is(outcome('app', 'a', statement), '42501', 'only for administrators: ' || statement) FROM unnest(ARRAY[
+    $$SELECT adopt_projection('p', 1)$$, $$SELECT lock_projection('a', 'p', 1)$$, $$SELECT drop_projection('p', 1, true)$$,
+    $$CALL create_inline_projection('q', 1, 'first')$$]) statement;
+SELECT is(outcome('boss', NULL, $$CALL create_inline_projection('q', 1, 'first')$$), '2D000', 'a build in batches commits');
+
 CALL put('a', 's', 'A', 'B', 'C', 'B');
 CALL put('b', 's', 'A', 'C');
 SELECT is(status('a', 1), '0 4 behind', 'a new projection is behind');
@@ -51,6 +68,12 @@ SELECT is(offsets('a', 'first') || offsets('b', 'first'), '{1,2,3,4,1,2}', 'each
 SELECT set_eq('SELECT role FROM handled', ARRAY['boss'], 'with the rights of the role that registered the handler');
 SELECT is(status('a', 1), '4 0 current', 'and the checkpoint follows');
 SELECT is(outcome('alice', NULL, $$SELECT string_agg(tenant, ' ') FROM projection_status$$), 'a', 'a reader sees its own status');
+SELECT is(outcome('alice', NULL, 'SELECT count(*) FROM ' || source), wanted, 'and no other: ' || source) FROM (VALUES
+    ($$projection_status WHERE tenant = 'b'$$, '0'), ('_status_tenants', '1'), ($$_projection_status('b'::text)$$, 'LM004'),
+    ('_projection_status(NULL::text)', '1')) v (source, wanted);
+UPDATE checkpoints SET tenant_offset = 3 WHERE tenant = 'b';
+SELECT is(status('b', 1), '3 -1 ahead', 'a checkpoint beyond the head is not current');
+UPDATE checkpoints SET tenant_offset = 2 WHERE tenant = 'b';
 
 -- A failure pauses one version in one tenant.
 INSERT INTO poison VALUES ('B');

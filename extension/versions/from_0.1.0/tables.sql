@@ -4,3 +4,24 @@ SELECT eventloom._lock_for_update('eventloom');
 
 -- This changes nothing, but makes open sessions read the storage format again.
 ALTER TABLE eventloom.store RESET (fillfactor);
+
+-- For a new index and a new trigger. These stop neither appends nor reads.
+LOCK eventloom.tenants IN SHARE MODE;
+LOCK eventloom.projections IN SHARE ROW EXCLUSIVE MODE;
+
+-- 0.1.0 let a registrant be dropped, and then left its projections out of dumps: the role would have been
+-- dumped as a number, which in another cluster could be anyone. They now wait to be adopted.
+DO $$
+DECLARE
+    orphan record;
+BEGIN
+    FOR orphan IN
+        UPDATE eventloom.projections p SET owner = NULL
+        WHERE p.owner::pg_catalog.oid NOT IN (SELECT r.oid FROM pg_catalog.pg_roles r) RETURNING p.name, p.version
+    LOOP
+        RAISE WARNING 'the role that registered projection "%" version % was dropped', orphan.name, orphan.version
+            USING HINT = 'Have another role call eventloom.adopt_projection(), or drop the projection.';
+    END LOOP;
+END
+$$;
+SELECT pg_catalog.pg_extension_config_dump('eventloom.projections', '');
