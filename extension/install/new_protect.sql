@@ -1,3 +1,161 @@
--- New objects and privileges: protect.
+-- The event triggers that watch DDL on protected tables.
+--
+-- They fire for every role, so they are SECURITY DEFINER, read only catalogs and the manifest, and run nobody's code.
+-- They are written in PL/pgSQL so that DDL still works in a session whose library lacks the entry points below.
 
+-- See extension_drop.c, foreign_keys.c and protect.c.
+CREATE OR REPLACE FUNCTION eventloom._begin_drop() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_begin_drop';
+CREATE OR REPLACE FUNCTION eventloom._begin_alter_table() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_begin_alter_table';
+CREATE OR REPLACE FUNCTION eventloom._end_alter_table(shrunk regclass) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_end_alter_table';
+CREATE OR REPLACE FUNCTION eventloom._detaches_partition(command pg_ddl_command) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_detaches_partition';
+CREATE OR REPLACE FUNCTION eventloom._is_protecting() RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_is_protecting';
+
+-- The setting eventloom.refuse_exposure. Any client can replace its value as it connects, before the library has
+-- said that only superusers may. The server then falls back to the default, so this looks up what was configured.
+CREATE OR REPLACE FUNCTION eventloom._refuses_exposure() RETURNS boolean
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(
+        (SELECT s.setting FROM pg_settings s WHERE s.name = 'eventloom.refuse_exposure' AND s.source <> 'default'),
+        (SELECT split_part(item, '=', 2) FROM pg_db_role_setting s, unnest(s.setconfig) item
+         WHERE lower(item) ^@ 'eventloom.refuse_exposure='
+           AND s.setdatabase IN (0, (SELECT d.oid FROM pg_database d WHERE d.datname = current_database()))
+           AND s.setrole IN (0, (SELECT r.oid FROM pg_roles r WHERE r.rolname = session_user))
+         ORDER BY s.setrole DESC, s.setdatabase DESC LIMIT 1),
+        (SELECT f.setting FROM pg_file_settings f WHERE lower(f.name) = 'eventloom.refuse_exposure'
+         ORDER BY f.seqno DESC LIMIT 1),
+        'off')::boolean
+$$;
+
+-- Which of these tables, and of the partitions and children that they have just gained, are protected but exposed.
+CREATE OR REPLACE FUNCTION eventloom._exposures(tables regclass[])
+    RETURNS TABLE (relation regclass, tenant_column name, reason text)
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH touched (relation) AS (
+        SELECT unnest(tables)
+        UNION
+        SELECT eventloom._table_tree(i.inhrelid) FROM pg_inherits i
+        WHERE i.inhparent = ANY (tables::oid[]) AND age(i.xmin) <= 0
+    ), judged AS (
+        SELECT t.relation, m.tenant_column,
+               CASE WHEN NOT c.relrowsecurity THEN 'row-level security is disabled'
+                    WHEN NOT c.relforcerowsecurity THEN 'row-level security is not forced'
+                    WHEN NOT eventloom._has_tenant_policy(t.relation, m.tenant_column) THEN
+                        'its policy eventloom_tenant is missing or changed'
+                    ELSE (SELECT format('its parent %s is not protected', min(i.inhparent)::regclass)
+                          FROM pg_inherits i
+                          WHERE i.inhrelid = t.relation AND eventloom._protected_root(i.inhparent) IS NULL
+                          HAVING count(*) > 0) END AS reason
+        FROM touched t
+        JOIN pg_class c ON c.oid = t.relation
+        CROSS JOIN eventloom._protected_root(t.relation) root
+        JOIN eventloom._manifest m ON m.relation = root)
+    SELECT * FROM judged WHERE reason IS NOT NULL ORDER BY relation
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._report_exposures(tables regclass[]) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    exposed record;
+    message text;
+BEGIN
+    -- A restore builds a table's protection step by step. It runs as a superuser, with row_security off.
+    IF current_setting('is_superuser')::boolean AND NOT current_setting('row_security')::boolean
+       OR to_regclass('eventloom.protected_tables') IS NULL THEN
+        RETURN;
+    END IF;
+    IF NOT EXISTS (SELECT FROM eventloom.protected_tables m WHERE m.relation = ANY (tables))
+       AND NOT EXISTS (SELECT FROM pg_inherits i WHERE i.inhrelid = ANY (tables::oid[]) OR i.inhparent = ANY (tables::oid[])) THEN
+        RETURN;
+    END IF;
+    BEGIN
+        IF eventloom._is_protecting() THEN
+            RETURN;
+        END IF;
+    EXCEPTION WHEN undefined_function OR undefined_file THEN
+        NULL;
+    END;
+
+    FOR exposed IN SELECT * FROM eventloom._exposures(tables) LOOP
+        message := format('protected table %s is exposed: %s', exposed.relation, exposed.reason);
+        IF eventloom._refuses_exposure() THEN
+            RAISE insufficient_privilege USING MESSAGE = message, DETAIL = 'eventloom.refuse_exposure is on.',
+                HINT = 'Call eventloom.protect_table() on a new partition, child or parent before joining it to this one. '
+                       'To lift the protection, call eventloom.unprotect_table().';
+        END IF;
+        RAISE WARNING USING MESSAGE = message, DETAIL = 'One tenant may now reach the rows of another.',
+            HINT = format('Call eventloom.protect_table() on the topmost table, with the column %I.', exposed.tenant_column);
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._before_ddl() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF tg_tag = 'ALTER TABLE' THEN
+        PERFORM eventloom._begin_alter_table();
+    ELSE
+        PERFORM eventloom._begin_drop();
+    END IF;
+EXCEPTION WHEN undefined_function OR undefined_file THEN
+    IF tg_tag = 'DROP EXTENSION' THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'this session lacks the library of eventloom that would keep protected tables closed',
+            HINT = 'Reconnect. If the library is gone, disable the event trigger eventloom_before_ddl.';
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._after_ddl() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF tg_tag = 'ALTER TABLE' THEN
+        BEGIN
+            PERFORM eventloom._end_alter_table(min(c.objid))
+            FROM pg_event_trigger_ddl_commands() c WHERE eventloom._detaches_partition(c.command);
+        EXCEPTION WHEN undefined_function OR undefined_file THEN
+            NULL;
+        END;
+    END IF;
+    PERFORM eventloom._report_exposures(array_agg(coalesce(
+        (SELECT p.polrelid FROM pg_policy p WHERE c.classid = p.tableoid AND p.oid = c.objid), c.objid)::regclass))
+    FROM pg_event_trigger_ddl_commands() c WHERE c.classid IN ('pg_class'::regclass, 'pg_policy'::regclass);
+END
+$$;
+
+-- A table that went with its policy has no name any more. ALTER TABLE is reported at its end.
+CREATE OR REPLACE FUNCTION eventloom._after_drop() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF tg_tag <> 'ALTER TABLE' THEN
+        PERFORM eventloom._report_exposures(array_agg(to_regclass(format('%I.%I', VARIADIC d.address_names))))
+        FROM pg_event_trigger_dropped_objects() d
+        WHERE d.object_type = 'policy' AND d.address_names[3] = 'eventloom_tenant'
+        HAVING count(*) > 0;
+    END IF;
+END
+$$;
+
+CREATE EVENT TRIGGER eventloom_before_ddl ON ddl_command_start
+    WHEN tag IN ('ALTER TABLE', 'DROP EXTENSION', 'DROP OWNED', 'DROP SCHEMA')
+    EXECUTE FUNCTION eventloom._before_ddl();
+CREATE EVENT TRIGGER eventloom_after_ddl ON ddl_command_end
+    WHEN tag IN ('ALTER FOREIGN TABLE', 'ALTER POLICY', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE TABLE')
+    EXECUTE FUNCTION eventloom._after_ddl();
+CREATE EVENT TRIGGER eventloom_after_drop ON sql_drop EXECUTE FUNCTION eventloom._after_drop();
+ALTER EVENT TRIGGER eventloom_before_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER eventloom_after_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER eventloom_after_drop ENABLE ALWAYS;
+
+-- Privileges, for this file and for tenancy/protect.sql.
+REVOKE ALL ON FUNCTION eventloom._begin_drop, eventloom._begin_alter_table, eventloom._end_alter_table,
+    eventloom._detaches_partition, eventloom._is_protecting, eventloom._refuses_exposure, eventloom._exposures,
+    eventloom._report_exposures, eventloom._before_ddl, eventloom._after_ddl, eventloom._after_drop FROM PUBLIC;
+REVOKE ALL ON FUNCTION eventloom._record_protection FROM eventloom_admin;
 GRANT EXECUTE ON FUNCTION eventloom._as_bigint, eventloom._current_tenant_bigint TO PUBLIC;
+GRANT EXECUTE ON FUNCTION eventloom._add_protection, eventloom._remove_protection, eventloom._has_tenant_policy,
+    eventloom._protected_root, eventloom._drop_scope_default TO eventloom_admin;

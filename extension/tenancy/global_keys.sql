@@ -9,11 +9,17 @@ BEGIN
        AND NOT EXISTS (SELECT FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid
                        WHERE i.indrelid = "table" AND c.relname = key) THEN
         RAISE undefined_object USING MESSAGE = format('%s has no index or constraint "%s"', "table", key);
+    ELSIF (SELECT c.relpersistence FROM pg_class c WHERE c.oid = "table") = 't' THEN
+        -- A dump would name the table, and its restore would fail.
+        RAISE invalid_parameter_value USING MESSAGE = format('%s is a temporary table', "table");
     END IF;
-    INSERT INTO eventloom.global_keys VALUES ("table", key, reason)
-    ON CONFLICT ON CONSTRAINT global_keys_pkey DO UPDATE SET reason = excluded.reason;
-    PERFORM eventloom._audit('declare_global_key', NULL,
-        jsonb_build_object('table', "table", 'key', key, 'reason', reason));
+    DELETE FROM eventloom.global_keys g WHERE NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = g.relation);
+    INSERT INTO eventloom.global_keys AS g VALUES ("table", key, reason)
+    ON CONFLICT ON CONSTRAINT global_keys_pkey DO UPDATE SET reason = excluded.reason WHERE g.reason <> excluded.reason;
+    IF FOUND THEN
+        PERFORM eventloom._audit('declare_global_key', NULL,
+            jsonb_build_object('table', "table", 'key', key, 'reason', reason));
+    END IF;
 END
 $$;
 COMMENT ON FUNCTION eventloom.declare_global_key IS

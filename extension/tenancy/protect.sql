@@ -76,19 +76,53 @@ SELECT m.relation,
 FROM eventloom.protected_tables m
 JOIN pg_class c ON c.oid = m.relation;
 
--- Makes the manifest follow the table's policy, which only the table's owner can have changed.
-CREATE OR REPLACE FUNCTION eventloom._record_protection(relation regclass, tenant_column name) RETURNS void
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+-- The topmost listed table that a table is, or is part of. NULL if it is not protected.
+CREATE OR REPLACE FUNCTION eventloom._protected_root(member regclass) RETURNS regclass
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE lineage (relation, height) AS (
+        SELECT member::oid, 0
+        UNION
+        SELECT i.inhparent, l.height + 1 FROM pg_inherits i JOIN lineage l ON i.inhrelid = l.relation)
+    SELECT m.relation FROM lineage l JOIN eventloom.protected_tables m ON m.relation = l.relation::regclass
+    ORDER BY l.height DESC LIMIT 1
+$$;
+
+-- Whether the table's policy is as protect_table makes it.
+CREATE OR REPLACE FUNCTION eventloom._has_tenant_policy(relation regclass, tenant_column name) RETURNS boolean
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+    SELECT EXISTS (
+        SELECT FROM pg_policy p, eventloom._tenant_column(relation, tenant_column) c
+        WHERE p.polrelid = relation AND p.polname = 'eventloom_tenant'
+          AND p.polcmd = '*' AND NOT p.polpermissive AND p.polroles = '{0}'
+          AND pg_get_expr(p.polqual, relation) = c.comparison
+          AND pg_get_expr(p.polwithcheck, relation)
+              = format('(%s AND eventloom._writable(eventloom.current_tenant()))', c.comparison))
+$$;
+
+-- Lists a table, or with a NULL column unlists it. Only protect.c calls it, once the owner has altered the table.
+CREATE OR REPLACE FUNCTION eventloom._list_table("table" regclass, column_name name, altered boolean) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     DELETE FROM eventloom.protected_tables m
-    WHERE m.relation IN (SELECT eventloom._table_tree(_record_protection.relation))
+    WHERE m.relation IN (SELECT eventloom._table_tree("table")) AND (m.relation <> "table" OR column_name IS NULL)
        OR NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = m.relation);
-    INSERT INTO eventloom.protected_tables
-    SELECT relation, tenant_column
-    FROM pg_policy p, eventloom._tenant_column(relation, tenant_column) c
-    WHERE p.polrelid = relation AND p.polname = 'eventloom_tenant' AND pg_get_expr(p.polqual, p.polrelid) = c.comparison;
-    PERFORM eventloom._audit(CASE WHEN FOUND THEN 'protect_table' ELSE 'unprotect_table' END, NULL,
-        jsonb_strip_nulls(jsonb_build_object('table', relation, 'tenant_column', tenant_column)));
+    IF column_name IS NULL THEN
+        PERFORM eventloom._audit('unprotect_table', NULL, jsonb_build_object('table', "table"));
+    ELSIF altered OR ("table", column_name) NOT IN (TABLE eventloom.protected_tables) THEN
+        INSERT INTO eventloom.protected_tables VALUES ("table", column_name)
+        ON CONFLICT (relation) DO UPDATE SET tenant_column = excluded.tenant_column;
+        PERFORM eventloom._audit('protect_table', NULL, jsonb_build_object('table', "table", 'tenant_column', column_name));
+    END IF;
+END
+$$;
+
+-- RETIRED
+CREATE OR REPLACE FUNCTION eventloom._record_protection(relation regclass, tenant_column name) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE insufficient_privilege USING
+        MESSAGE = format('the protection of %s by column "%s" cannot be recorded directly', relation, tenant_column),
+        HINT = 'Call eventloom.protect_table() or eventloom.unprotect_table().';
 END
 $$;
 
@@ -127,12 +161,26 @@ BEGIN
 END
 $$;
 
--- Not SECURITY DEFINER: an administrator may alter only the tables that it owns.
-CREATE OR REPLACE FUNCTION eventloom.protect_table("table" regclass, tenant_column name DEFAULT 'tenant') RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+-- The next three run as the caller: an administrator may alter only the tables that it owns.
+CREATE OR REPLACE FUNCTION eventloom._drop_scope_default(member regclass, column_name name) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
+               WHERE d.adrelid = member AND a.attname = column_name AND pg_get_expr(d.adbin, d.adrelid) ~ 'current_tenant') THEN
+        EXECUTE format('ALTER TABLE ONLY %s ALTER %I DROP DEFAULT', member, column_name);
+    END IF;
+END
+$$;
+
+-- Returns whether anything was missing. A table that lacks nothing is not locked, so a rerun waits for no client.
+CREATE OR REPLACE FUNCTION eventloom._add_protection("table" regclass, tenant_column name) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning
+    SET quote_all_identifiers = off AS $$
 DECLARE
-    member regclass;
+    member record;
     tenant record;
+    former_column name;
+    altered boolean := false;
 BEGIN
     PERFORM eventloom._check_root_table("table"), eventloom._check_given(tenant_column, 'tenant_column');
     SELECT * INTO tenant FROM eventloom._tenant_column("table", tenant_column);
@@ -141,26 +189,43 @@ BEGIN
             MESSAGE = format('%s has no column "%s" that can hold a tenant', "table", tenant_column),
             HINT = 'Pass as tenant_column a uuid or integer column, or a text column with a deterministic collation.';
     END IF;
+    SELECT m.tenant_column INTO former_column FROM eventloom._manifest m WHERE m.relation = "table";
 
-    FOR member IN SELECT eventloom._table_tree("table") LOOP
+    FOR member IN
+        SELECT t.relation, k.takes_default
+        FROM eventloom._table_tree("table") WITH ORDINALITY t (relation, n)
+        JOIN pg_class c ON c.oid = t.relation
+        JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = tenant_column
+        LEFT JOIN pg_attrdef d ON d.adrelid = c.oid AND d.adnum = a.attnum,
+        LATERAL (SELECT a.attidentity = '' AND a.attgenerated = '') k (takes_default)
+        WHERE (c.relrowsecurity AND c.relforcerowsecurity AND eventloom._has_tenant_policy(c.oid, tenant_column)
+               AND (NOT k.takes_default OR pg_get_expr(d.adbin, d.adrelid) = tenant.scope)
+               AND (SELECT bool_or(p.polpermissive) AND bool_and(p.polname <> 'eventloom_dropped')
+                    FROM pg_policy p WHERE p.polrelid = c.oid)) IS NOT TRUE
+        ORDER BY t.n
+    LOOP
+        -- This comes first for its lock, behind which a concurrent call finds the policies made.
+        EXECUTE format('ALTER TABLE ONLY %s ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY', member.relation);
         -- Rows need one permissive policy. Beside the application's own, ours would widen them.
-        IF NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = member AND p.polpermissive) THEN
-            EXECUTE format('CREATE POLICY eventloom_rows ON %s USING (true) WITH CHECK (true)', member);
+        IF NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = member.relation AND p.polpermissive) THEN
+            EXECUTE format('CREATE POLICY eventloom_rows ON %s USING (true) WITH CHECK (true)', member.relation);
         END IF;
-        EXECUTE format('DROP POLICY IF EXISTS eventloom_tenant ON %s', member);
-        EXECUTE format('CREATE POLICY eventloom_tenant ON %1$s AS RESTRICTIVE USING (%2$s)
+        EXECUTE format('DROP POLICY IF EXISTS eventloom_tenant ON %1$s; DROP POLICY IF EXISTS eventloom_dropped ON %1$s;
+                        CREATE POLICY eventloom_tenant ON %1$s AS RESTRICTIVE USING (%2$s)
                         WITH CHECK (%2$s AND eventloom._writable(eventloom.current_tenant()))',
-                       member, tenant.comparison);
-        EXECUTE format('ALTER TABLE ONLY %s ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY,
-                        ALTER %I SET DEFAULT %s', member, tenant_column, tenant.scope);
+                       member.relation, tenant.comparison);
+        PERFORM eventloom._drop_scope_default(member.relation, former_column);
+        IF member.takes_default THEN
+            EXECUTE format('ALTER TABLE ONLY %s ALTER %I SET DEFAULT %s', member.relation, tenant_column, tenant.scope);
+        END IF;
+        altered := true;
     END LOOP;
-    PERFORM eventloom._record_protection("table", tenant_column);
+    RETURN altered;
 END
 $$;
-COMMENT ON FUNCTION eventloom.protect_table IS
-    'Isolates a table and its partitions by tenant, as events are. Repeat it after adding a partition.';
 
-CREATE OR REPLACE FUNCTION eventloom.unprotect_table("table" regclass) RETURNS void
+-- Returns whether the table was protected.
+CREATE OR REPLACE FUNCTION eventloom._remove_protection("table" regclass) RETURNS boolean
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
     member regclass;
@@ -169,7 +234,9 @@ BEGIN
     PERFORM eventloom._check_own_table("table");
     IF tenant_column IS NULL THEN
         RAISE WARNING '% is not in eventloom.protected_tables', "table";
-        RETURN;
+        RETURN false;
+    ELSIF eventloom._protected_root("table") <> "table" THEN
+        PERFORM eventloom._check_root_table("table");
     END IF;
 
     FOR member IN SELECT eventloom._table_tree("table") LOOP
@@ -178,13 +245,17 @@ BEGIN
             EXECUTE format('DROP POLICY IF EXISTS eventloom_rows ON %s', member);
             EXECUTE format('ALTER TABLE ONLY %s DISABLE ROW LEVEL SECURITY, NO FORCE ROW LEVEL SECURITY', member);
         END IF;
-        IF EXISTS (SELECT FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
-                   WHERE d.adrelid = member AND a.attname = tenant_column
-                     AND pg_get_expr(d.adbin, d.adrelid) ~ 'current_tenant') THEN
-            EXECUTE format('ALTER TABLE ONLY %s ALTER %I DROP DEFAULT', member, tenant_column);
-        END IF;
+        PERFORM eventloom._drop_scope_default(member, tenant_column);
     END LOOP;
-    PERFORM eventloom._record_protection("table", NULL);
+    RETURN true;
 END
 $$;
+
+CREATE OR REPLACE FUNCTION eventloom.protect_table("table" regclass, tenant_column name DEFAULT 'tenant') RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_protect_table';
+COMMENT ON FUNCTION eventloom.protect_table IS
+    'Isolates a table and its partitions by tenant, as events are. Repeat it after adding a partition.';
+
+CREATE OR REPLACE FUNCTION eventloom.unprotect_table("table" regclass) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_unprotect_table';
 COMMENT ON FUNCTION eventloom.unprotect_table IS 'Undoes protect_table. The table''s own policies stay in force.';

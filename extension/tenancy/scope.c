@@ -19,6 +19,7 @@
 #include "base/name.h"
 #include "base/sqlstate.h"
 #include "store/catalog.h"
+#include "tenancy/foreign_keys.h"
 #include "tenancy/grants.h"
 #include "tenancy/scope.h"
 #include "tenancy/write_intent.h"
@@ -40,6 +41,9 @@ static const char *const access_roles[] = {
 static char *tenant_setting;
 static char *confinement_setting;
 static char *pin_setting;
+
+/* Only the event triggers read it, in SQL. */
+static bool refuse_exposure;
 
 static uint64 role_changes;
 
@@ -72,6 +76,9 @@ scope_init(void)
 	DefineCustomStringVariable(PIN_SETTING, "The scope in which a captured table was written.",
 							   NULL, &pin_setting, "", PGC_SUSET, INTERNAL_SETTING, NULL, NULL,
 							   NULL);
+	DefineCustomBoolVariable("eventloom.refuse_exposure",
+							 "Refuses DDL that exposes a protected table, instead of warning.",
+							 NULL, &refuse_exposure, false, PGC_SUSET, 0, NULL, NULL, NULL);
 	CacheRegisterSyscacheCallback(AUTHOID, on_role_change, (Datum) 0);
 	CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, on_role_change, (Datum) 0);
 
@@ -165,9 +172,14 @@ implied_tenant(void)
 			text_to_cstring_buffer(only, known.only_grant, sizeof(known.only_grant));
 	}
 	if (known.only_grant[0] == '\0')
-		ereport(ERROR, (errcode(ERRCODE_NO_TENANT_IN_SCOPE), errmsg("no tenant is in scope"),
-						errhint("Call eventloom.set_tenant() in the same transaction, or pass "
-								"its result as the tenant argument.")));
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_NO_TENANT_IN_SCOPE), errmsg("no tenant is in scope"),
+			 foreign_keys_check_is_filtered()
+				 ? errhint(
+					   "To alter a protected table for all tenants, pass the statement to eventloom.run_as_owner().")
+				 : errhint("Call eventloom.set_tenant() in the same transaction, or pass "
+						   "its result as the tenant argument.")));
 	return known.only_grant;
 }
 

@@ -160,6 +160,35 @@ SELECT is(outcome('alice', NULL, 'SELECT count(*) FROM drafts'), '2', 'the inver
 SELECT is(outcome('alice', NULL, 'INSERT INTO parts_low (n) VALUES (3) RETURNING (org, (SELECT sum(n) FROM parts))'), '(,3)',
           'and takes away ours, with the default');
 
+-- Only its owner takes a table out of the manifest, and only together with its policy.
+CREATE ROLE deputy IN ROLE eventloom_admin;
+SELECT is(outcome(role, NULL, statement), '42501', format('%s: %s', role, statement))
+FROM (VALUES ('deputy', $$SELECT _record_protection('notes', NULL)$$), ('boss', $$SELECT _record_protection('notes', NULL)$$),
+             ('deputy', $$SELECT _record_protection('drafts', NULL)$$), ('deputy', $$SELECT unprotect_table('notes')$$),
+             ('deputy', $$SELECT _remove_protection('notes')$$), ('deputy', $$SELECT _add_protection('drafts', 'tenant')$$),
+             ('boss', $$SELECT _list_table('notes', NULL, true)$$)) v (role, statement);
+SELECT set_eq('SELECT relation::text FROM protected_tables', ARRAY['notes'], 'the table is still listed');
+CREATE TEMP TABLE scratch (n int PRIMARY KEY);
+SELECT is(outcome('boss', NULL, $$SELECT declare_global_key('scratch', 'scratch_pkey', 'why')$$), '22023',
+          'a declaration that no dump could restore is refused');
+
+-- A second call with another column moves the protection there.
+SET ROLE boss;
+CREATE TABLE public.accounts (tenant text, id int GENERATED ALWAYS AS IDENTITY);
+SELECT protect_table('accounts'), protect_table('accounts', 'id');
+RESET ROLE;
+SELECT is(outcome('app', '7', 'INSERT INTO accounts OVERRIDING SYSTEM VALUE VALUES (DEFAULT, 7) RETURNING accounts'), '(,7)',
+          'the old column loses its default, and an identity column can hold the tenant');
+
+-- A partition that was protected before it was attached
+SET ROLE boss;
+SELECT protect_table('parts', 'org');
+CREATE TABLE public.parts_high (LIKE parts);
+SELECT protect_table('parts_high', 'org');
+ALTER TABLE parts ATTACH PARTITION parts_high DEFAULT;
+RESET ROLE;
+SELECT is(outcome('boss', NULL, $$SELECT unprotect_table('parts_high')$$), '22023', 'a part of a protected table stays protected');
+
 CREATE TABLE public.foreign_table (tenant text);
 CREATE TABLE public.numbered (tenant numeric);
 CREATE VIEW public.just_a_view AS SELECT 'a' AS tenant;

@@ -1,1 +1,1 @@
--- What the update does to the application's protected tables.
+-- The update neither changes nor locks the application's protected tables: the event triggers guard them as they are.
