@@ -6,21 +6,26 @@ CREATE OR REPLACE FUNCTION eventloom._append_erased(tenant text, stream text)
 
 -- Returns the number of events. The caller holds the tenant's lock.
 CREATE OR REPLACE FUNCTION eventloom._blank_stream(tenant text, stream text) RETURNS bigint
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
+    -- As a bound, it keeps the scans from what aborted appends have left.
+    last_version bigint := eventloom._version(tenant, stream);
     erased bigint;
 BEGIN
     PERFORM eventloom._check_triggers('eventloom.events', 'UPDATE'),
             eventloom._check_triggers('eventloom.event_tags', 'DELETE'),
             eventloom._check_triggers('eventloom.snapshots', 'DELETE');
 
-    DELETE FROM eventloom.event_tags g
-    USING eventloom.events e, unnest(e.tags) AS t (tag)
-    WHERE e.tenant = _blank_stream.tenant AND e.stream = _blank_stream.stream
-      AND g.tenant = _blank_stream.tenant AND g.tag = t.tag AND g.tenant_offset = e.tenant_offset;
+    -- One look-up a tag. A join could be planned as a pass over all of the tenant's.
+    DELETE FROM eventloom.event_tags d WHERE d.ctid = ANY (ARRAY(
+        SELECT (SELECT g.ctid FROM eventloom.event_tags g
+                WHERE (g.tenant, g.tag, g.tenant_offset) = (e.tenant, t.tag, e.tenant_offset))
+        FROM eventloom.events e, unnest(e.tags) AS t (tag)
+        WHERE e.tenant = _blank_stream.tenant AND e.stream = _blank_stream.stream AND e.stream_version <= last_version));
 
     UPDATE eventloom.events e SET data = NULL, metadata = '{}', tags = '{}'
-    WHERE e.tenant = _blank_stream.tenant AND e.stream = _blank_stream.stream AND e.type <> '$erased';
+    WHERE e.tenant = _blank_stream.tenant AND e.stream = _blank_stream.stream AND e.stream_version <= last_version
+      AND e.type <> '$erased';
     GET DIAGNOSTICS erased = ROW_COUNT;
 
     -- Only now: the update has waited for every snapshot that was being saved.
@@ -32,6 +37,7 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom.erase_stream(tenant text, stream text, reason text) RETURNS bigint
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    last_version bigint;
     last_type text;
     erased bigint := 0;
     refusing_schema text;
@@ -42,9 +48,9 @@ BEGIN
             eventloom._require_read_committed('erase_stream');
     PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase'));
 
-    SELECT e.type INTO last_type
-    FROM eventloom.events e WHERE e.tenant = erase_stream.tenant AND e.stream = erase_stream.stream
-    ORDER BY e.stream_version DESC LIMIT 1;
+    last_version := eventloom._version(tenant, stream);
+    SELECT e.type INTO last_type FROM eventloom.events e
+    WHERE (e.tenant, e.stream, e.stream_version) = (erase_stream.tenant, erase_stream.stream, last_version);
     IF NOT FOUND THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('tenant "%s" has no stream "%s"', tenant, stream);

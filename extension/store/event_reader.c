@@ -23,6 +23,7 @@
 #include "store/series.h"
 
 PG_FUNCTION_INFO_V1(eventloom_head);
+PG_FUNCTION_INFO_V1(eventloom_stream_end);
 
 /* Entries without a visible row that a scan meets before it asks where the series ends. */
 #define MAX_MISSES 8
@@ -362,4 +363,16 @@ Datum
 eventloom_head(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_INT64(event_reader_head_offset(PG_GETARG_TEXT_PP(0), GetActiveSnapshot(), NULL));
+}
+
+/* _version(tenant, stream): likewise */
+Datum
+eventloom_stream_end(PG_FUNCTION_ARGS)
+{
+	EventReader *reader = event_reader_open(PG_GETARG_TEXT_PP(0), GetActiveSnapshot());
+	const Event *last = event_reader_last_of_stream(reader, PG_GETARG_TEXT_PP(1));
+	int64 version = last != NULL ? last->stream_version : 0;
+
+	event_reader_close(reader);
+	PG_RETURN_INT64(version);
 }

@@ -45,4 +45,15 @@ SELECT is(ARRAY(SELECT tenant_offset FROM read_query(query)), ARRAY(
         ON coalesce(e.type = ANY (item.types), true) AND coalesce(e.tags @> item.tags COLLATE "C", true)
     ORDER BY 1), name || ': the events that SQL finds') FROM pairs WHERE name NOT LIKE 'many%';
 
+RESET ROLE;
+ANALYZE events, event_tags;
+SELECT is(count(*), 40::bigint, 'two short streams with a common tag')
+FROM unnest('{first,second}'::text[]) name,
+     append(name, 0, NULL, (SELECT jsonb_agg('{"type": "A", "tags": ["also"]}'::jsonb) FROM generate_series(1, 20)));
+SELECT is(outcome('alice', 'a', $$SELECT append('second', 20, NULL,
+    (SELECT jsonb_agg('{"type": "A"}'::jsonb) FROM generate_series(1, 12000))) IS NULL$$, keep => false), 'false', 'an aborted append');
+SELECT is(erase_stream('a', 'first', 'asked'), 20::bigint, 'an erasure');
+SELECT cmp_ok(buffers($$SELECT erase_stream('a', 'second', 'asked')$$), '<=', 700::bigint,
+              'another reads neither the tenant''s tags nor the aborted events');
+
 SELECT * FROM finish();
