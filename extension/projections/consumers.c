@@ -14,10 +14,12 @@
 #include "projections/wait.h"
 #include "store/privileged.h"
 #include "tenancy/caller.h"
+#include "tenancy/write_intent.h"
 
 PG_FUNCTION_INFO_V1(eventloom_checkpoint);
 PG_FUNCTION_INFO_V1(eventloom_save_checkpoint);
 PG_FUNCTION_INFO_V1(eventloom_claim_tenant);
+PG_FUNCTION_INFO_V1(eventloom_claimable);
 PG_FUNCTION_INFO_V1(eventloom_release_claim);
 PG_FUNCTION_INFO_V1(eventloom_wait_for_events);
 PG_FUNCTION_INFO_V1(eventloom_wait_for_projection);
@@ -91,6 +93,13 @@ eventloom_claim_tenant(PG_FUNCTION_ARGS)
 							  TEXT_ARGUMENT(only_tenant)),
 					call_add_row, &rows);
 	return call_end_rows(&rows);
+}
+
+/* _claimable(tenant) */
+Datum
+eventloom_claimable(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_BOOL(states_allow(write_intent_declare(PG_GETARG_TEXT_PP(0)), ACTION_READ));
 }
 
 /* release_claim(name, version, token, tenant) */

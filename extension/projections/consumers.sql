@@ -85,12 +85,19 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._in_transaction_block() RETURNS boolean
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_in_transaction_block';
 
+-- As _writable, but false for a tenant that was deleted or moved since the claim's snapshot.
+CREATE OR REPLACE FUNCTION eventloom._claimable(tenant text) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_claimable';
+
 -- Locks a checkpoint that is before `head` and not claimed, and returns its offset. It never waits: else NULL.
 CREATE OR REPLACE FUNCTION eventloom._try_checkpoint(tenant text, name text, version integer, head bigint) RETURNS bigint
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
-    PERFORM eventloom._writable(tenant), eventloom._ensure_checkpoint(tenant, name, version, wait => false);
+    IF NOT eventloom._claimable(tenant) THEN
+        RETURN NULL;
+    END IF;
+    PERFORM eventloom._ensure_checkpoint(tenant, name, version, wait => false);
     RETURN (SELECT c.tenant_offset FROM eventloom.checkpoints c
             WHERE (c.tenant, c.name, c.version) = (tenant, name, version) AND c.tenant_offset < head
               AND (c.lease_until > clock_timestamp()) IS NOT TRUE

@@ -227,3 +227,13 @@ def test_a_claim_that_commits_by_itself_passes_other_tenants_stretches(db):
     put(db, "a", 2), put(db, "b", type="Rare")
     assert db.execute(CLAIM, ["1 min"], role)[0][0] == "b"
     assert db.value("SELECT checkpoint FROM eventloom.projection_status WHERE tenant = 'a'") == 2
+
+
+def test_a_claim_passes_a_tenant_deleted_since_its_snapshot(db):
+    add_tenants(db, "ab")
+    conn = db.connect(add_consumer(db))
+    put(db, "a"), put(db, "b")
+    conn.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    db.psql("""SELECT eventloom.suspend_tenant('a'), eventloom.decide_retention('a', 'delete', 'x');
+               CALL eventloom.delete_tenant('a')""")
+    assert conn.execute(CLAIM, ["1 min"]).fetchone()[0] == "b"
