@@ -14,13 +14,14 @@ LEFT JOIN pg_proc f ON f.pronamespace = n.oid AND f.proname = path[2]::name AND 
 LATERAL (SELECT CASE p.mode WHEN 'inline' THEN 'Appends of its events fail' ELSE 'It cannot advance' END) e (effect),
 LATERAL (VALUES
     (r.oid IS NULL, 'handler_role_missing',
-     format('The role that it runs as has been dropped. %s, and dumps omit it. Drop it and create it again.', e.effect)),
+     format('The role that it runs as has been dropped. %s. Call adopt_projection() as an ordinary role.', e.effect)),
     (f.oid IS NULL, 'handler_missing',
      format('Its handler %s(eventloom.envelope) does not exist. %s.', p.handler, e.effect)),
     (NOT (has_function_privilege(r.oid, f.oid, 'EXECUTE') AND has_schema_privilege(r.oid, f.pronamespace, 'USAGE')),
      'handler_missing', format('It runs as %s, which may not call its handler %s. %s.', p.owner, p.handler, e.effect)),
     (r.rolsuper OR r.rolbypassrls, 'handler_bypasses_policy',
-     format('It runs as %s, which no policy binds, so it can change every tenant''s rows. Create it as an ordinary role.', p.owner)),
+     format('It runs as %s, which no policy binds, so it can change every tenant''s rows. '
+            'Call adopt_projection() as an ordinary role.', p.owner)),
     (NOT pg_has_role(f.proowner, r.oid, 'USAGE'), 'handler_has_other_owner',
      format('%s owns its handler %s, and so can run any code as %s.', f.proowner::regrole, p.handler, p.owner))
 ) x (applies, rule, problem)

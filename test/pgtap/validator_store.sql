@@ -30,6 +30,7 @@ SELECT is(findings(steps), wanted, steps) FROM (VALUES
     ('DROP FUNCTION "On Event"; CREATE FUNCTION "On Event"(text) RETURNS int RETURN 1', 'warning handler_missing!'),
     ('ALTER FUNCTION "On Event" OWNER TO CURRENT_USER; REVOKE ALL ON FUNCTION "On Event" FROM PUBLIC', 'warning handler_missing!'),
     ('UPDATE projections SET owner = 4000000000 WHERE name = ''copy''', 'warning handler_role_missing!'),
+    ('UPDATE projections SET owner = NULL', 'warning handler_role_missing!'),
     ('ALTER FUNCTION "On Event" OWNER TO alice', 'warning handler_has_other_owner!'),
     ('ALTER FUNCTION "On Event" OWNER TO CURRENT_USER', NULL),
     ('CREATE ROLE deputy IN ROLE boss; ALTER FUNCTION "On Event" OWNER TO deputy', NULL),
