@@ -23,7 +23,7 @@ PLAUSIBLE_BY_NAME = {
     "mode": ["async", "inline"], "decision": ["delete", "retain"], "tenant_column": ["tenant"],
     "table": ["orders", "parted"], "source": ["old_events", "exported"], "key": ["orders_code_key"],
     "role": ["eventloom_reader"], "from_offset": ["0"], "token": [None, "1"], "exclude": ["{code}"],
-    "lease": ["30 s"], "shards": ["2"],
+    "lease": ["30 s"], "shards": ["2"], "statement": ["SELECT"],
 }
 
 PLAUSIBLE_BY_TYPE = {
@@ -32,6 +32,7 @@ PLAUSIBLE_BY_TYPE = {
     "interval": ["1 ms"], "timestamp with time zone": ["2001-01-01"], "regclass": ["orders"],
     "regrole": ["eventloom_reader"], "xid": ["1000"], "cstring": ["any"], "oid": ["1"],
     "eventloom.expected_version": ["any"], "uuid": ["00000000-0000-0000-0000-000000000000"],
+    "eventloom.identifier": ["s"], "jsonb[]": ["{}"], "name[]": ["{id}"], "regclass[]": ["{}"],
 }
 
 TEXTS = [
@@ -55,6 +56,7 @@ def array(texts):
 
 HOSTILE_BY_TYPE = {
     "text": TEXTS, "name": TEXTS + ["ctid", "xmin", "code", "id"], "cstring": TEXTS,
+    "eventloom.identifier": TEXTS,
     "smallint": whole_numbers(16), "integer": whole_numbers(32), "bigint": whole_numbers(64),
     "numeric": whole_numbers(65) + ["NaN", "Infinity", "-Infinity", "0.5", "1e-999", "1e9999"],
     "boolean": [], "uuid": ["ffffffff-ffff-ffff-ffff-ffffffffffff"],

@@ -38,19 +38,20 @@ SELECT eventloom.decide_retention(t, 'delete', 'left') FROM unnest('{leaving, go
 CREATE TABLE exported (record jsonb);
 """
 
-# The public routines, and the internal ones that an application's role can call.
+# The routines that a role can call, internal ones too, and if asked for all public ones.
 ROUTINES = """
 SELECT proname, prokind = 'p', pronargdefaults,
        coalesce(proargnames[:pronargs], array_fill(''::text, ARRAY[pronargs])),
        ARRAY(SELECT format_type(t, NULL) FROM unnest(proargtypes) t)
 FROM pg_proc
-WHERE pronamespace = %s::regnamespace AND NOT 'internal'::regtype = ANY (proargtypes)
-  AND (proname !~ '^_' OR has_function_privilege('eventloom_writer', oid, 'EXECUTE'))
+WHERE pronamespace = %(schema)s::regnamespace AND NOT 'internal'::regtype = ANY (proargtypes)
+  AND (proname !~ '^_' AND %(public)s OR has_function_privilege(%(role)s, oid, 'EXECUTE'))
 ORDER BY 1, 5
 """
 
 # The other types have a schema already, or are keywords.
-BY_SEARCH_PATH = {"text", "text[]", "name", "jsonb", "regclass", "regrole", "uuid", "oid", "xid"}
+BY_SEARCH_PATH = {"text", "text[]", "name", "jsonb", "regclass", "regrole", "uuid", "oid", "xid",
+                  "jsonb[]", "name[]", "regclass[]", "oid[]"}
 
 
 @dataclass
@@ -85,7 +86,15 @@ class Routine:
 
 
 def all_routines(db, schema="eventloom"):
-    return [Routine(*row, schema) for row in db.execute(ROUTINES, [schema])]
+    return [Routine(*row, schema) for row in db.execute(
+        ROUTINES, {"schema": schema, "public": True, "role": "eventloom_writer"})]
+
+
+def callable_routines(conn, schema, role):
+    """Internal ones too. For the superuser: the public ones, and those of administrators."""
+    superuser = role == "postgres"
+    return [Routine(*row, schema) for row in conn.execute(ROUTINES, {
+        "schema": schema, "public": superuser, "role": "eventloom_admin" if superuser else role})]
 
 
 def furnish(db):

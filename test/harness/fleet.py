@@ -43,11 +43,11 @@ def target_server(**settings: Any) -> Server:
 
 
 class Fleet:
-    """A fresh routing database on `home`. Keyword arguments are target servers, by name."""
+    """A routing database on `home`, by default a fresh one. Keywords are target servers."""
 
-    def __init__(self, home: Server, **targets: Server) -> None:
+    def __init__(self, home: Server, router: Database | None = None, /, **targets: Server) -> None:
         self.targets: dict[str, Server] = {}
-        self.router = home.create_database()
+        self.router = router or home.create_database()
         self.router.execute("CREATE EXTENSION eventloom_router CASCADE")
         self.admin_role = self.router.create_role("eventloom_admin")
         self.app_role = self.router.create_role("eventloom_writer", "eventloom_service")

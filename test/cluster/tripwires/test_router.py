@@ -1,0 +1,188 @@
+"""The router, with tripwires in its own database and in its shards, and the way from 0.1.0."""
+
+import os
+import random
+
+import pytest
+
+from harness import raises_sqlstate, release
+from harness.fleet import ADMINISTRATOR, SERVICE, Fleet, router_is_available, target_server
+from harness.marks import runs_once
+
+from . import scene, wires
+from .calls import attempt, call_everything, never_succeeded
+from .wires import Sighting, Watch, run
+
+pytestmark = pytest.mark.slow
+
+# With dblink elsewhere, the script's path has PL/Proxy's schema before dblink's.
+DBLINK = "CREATE SCHEMA links; CREATE EXTENSION dblink SCHEMA links;"
+IN_SHARDS = ("table_owner", "database_owner")
+IN_ROUTER = ("reader", "writer", "administrator", "database_owner")
+
+SETTINGS = ["role = database_owner", "standard_conforming_strings = off", "array_nulls = off",
+            "transform_null_equals = on", "quote_all_identifiers = on"]
+
+ROUTED_APPEND = """SELECT eventloom_router.append(eventloom.set_tenant(%s), 's', 'any',
+                                                  NULL::pg_catalog.text, '{"type": "A"}')"""
+
+CHOICES = {
+    "tenant": ["acme"], "shard": ["one"], "server": ["east"], "onto": ["{one}"],
+    "name": ["outbox", "stuck"], "version": ["1"], "place": ["one"],
+    "statements": ["SELECT pg_catalog.now()"], "shards": ["1", "2"],
+    "leave_protected_rows": ["true"], "stream": ["s", "a", "b", "c"],
+}
+
+# These change where a tenant is, or how it is reached. The tour calls them in a useful order.
+BY_THE_TOUR = {"add_server", "provision_tenant", "delete_tenant", "move_tenant", "suspend_tenant",
+               "resume_projection", "skip_event"}
+
+UNPINNED = """
+    SELECT p.oid::regprocedure::text FROM pg_proc p
+    WHERE p.pronamespace::regnamespace::text IN ('eventloom', 'eventloom_router') AND p.prosecdef
+      AND NOT coalesce(p.proconfig @> '{"search_path=pg_catalog, pg_temp"}', false)"""
+
+# What the members of our extensions, and their views' rules, have bound outside their schemas.
+BOUND_ELSEWHERE = """
+    SELECT DISTINCT o.identity
+    FROM pg_depend member JOIN pg_extension e ON e.oid = member.refobjid AND member.deptype = 'e'
+    LEFT JOIN pg_rewrite r ON r.ev_class = member.objid
+    JOIN pg_depend d ON d.objid IN (member.objid, r.oid),
+    pg_identify_object(d.refclassid, d.refobjid, 0) o
+    WHERE e.extname IN ('eventloom', 'eventloom_router') AND o.schema = 'public'"""
+
+
+@pytest.fixture(autouse=True)
+def needs_router():
+    if not router_is_available():
+        pytest.skip("PL/Proxy or dblink is not installed")
+
+
+def routing_database(server, planters):
+    db = scene.wired_database(server, planters, DBLINK)
+    run(db, wires.CLUSTER_FUNCTIONS, user="database_owner")
+    # What PL/Proxy's own script resolves is not ours to settle.
+    run(db, "CREATE EXTENSION plproxy SCHEMA public")
+    return db
+
+
+def furnished_shard(server):
+    db = scene.wired_database(server, IN_SHARDS)
+    db.execute("CREATE EXTENSION eventloom")
+    scene.furnish(db, IN_SHARDS)
+    db.execute("SELECT eventloom.create_projection('stuck', 1, 'table_owner.fail')",
+               user="table_owner")
+    for tenant in ("acme", "mover"):
+        scene.add_tenant(db, tenant, IN_SHARDS)
+    return db
+
+
+def adopt(router, name, shard):
+    for setting in SETTINGS:
+        run(shard, f"ALTER DATABASE {shard.name} SET {setting}", user="database_owner")
+    router.execute("SELECT eventloom_router.add_shard(%s, 'east', %s)", [name, shard.name],
+                   user="administrator")
+
+
+def tour(router, shard):
+    """Takes tenants through every place and state. Each call must succeed."""
+    admin = wires.connect(router, "administrator")
+    for tenant in ("acme", "mover"):
+        admin.execute(ROUTED_APPEND, [tenant])
+    assert router.execute("""SELECT DISTINCT outcome FROM eventloom_router.migrate('first',
+                                 'CREATE TABLE migrated (n text)')""") == [("applied",)]
+    for call in ("resume_projection", "skip_event"):
+        with shard.connect(options=f"{wires.UNEXPOSED} -c eventloom.projection_attempts=1") as conn:
+            conn.execute("CALL eventloom.run_projections()")
+        admin.execute(f"SELECT eventloom_router.{call}('acme', 'stuck', 1)")
+    admin.execute("CALL eventloom_router.create_tenant('new', 'one')")
+    admin.execute("CALL eventloom_router.provision_tenant('own', 'east')")
+    admin.execute("CALL eventloom_router.move_tenant('mover', NULL, 'east', true)")
+    admin.execute("CALL eventloom_router.delete_old_copies('mover')")
+    admin.execute("CALL eventloom_router.move_tenant('own', 'one')")
+
+    # A snapshot in which the tenant is still placed, in a database that has been dropped since.
+    with router.connect("reader") as late:
+        late.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT eventloom.set_tenant('mover')")
+        for tenant in ("mover", "new"):
+            admin.execute("SELECT eventloom_router.suspend_tenant(%s)", [tenant])
+            admin.execute("SELECT eventloom.decide_retention(%s, 'delete', 'left')", [tenant])
+            admin.execute("CALL eventloom_router.delete_tenant(%s)", [tenant])
+        with raises_sqlstate("08006"):
+            late.execute("SELECT eventloom_router.head_offset()")
+
+
+def test_the_router(soak, report):
+    with target_server() as server:
+        scene.create_roles(server)
+        watch, router = Watch(server), routing_database(server, IN_ROUTER)
+        Fleet(server, router, east=server)
+        watch.require_quiet("the installation")
+        assert run(router, UNPINNED) == run(router, BOUND_ELSEWHERE) == []
+
+        shard = furnished_shard(server)
+        adopt(router, "one", shard)
+        tour(router, shard)
+        watch.require_quiet("the tour")
+
+        draw, outcomes = random.Random(os.environ.get("SEED", "1")), []
+        for turn in range(30 if soak else 1):
+            for role in [*IN_ROUTER[:-1], "postgres"]:
+                choices = {**CHOICES, "dbname": [shard.name], "stream": [f"{role}-{turn}"]}
+                outcomes.append(call_everything(router, role, "eventloom_router", draw, choices,
+                                                arrange=in_a_useful_order, keep=True, tries=8))
+                watch.require_quiet(f"the calls of {role}")
+        assert never_succeeded(*outcomes) == []
+        report(f"{sum(map(len, outcomes))} times a role and a routine")
+        assert server.take_faults() == []
+
+
+def in_a_useful_order(routines):
+    """What closes a stream comes last, and the plan of a spread after its report."""
+    last = ["spread_tenants", "close_stream", "erase_stream"]
+    return sorted((routine for routine in routines if routine.name not in BY_THE_TOUR),
+                  key=lambda routine: (last.index(routine.name) if routine.name in last else -1))
+
+
+@runs_once
+def test_the_release_trips_the_wires_and_its_update_does_not():
+    if not release.is_available():
+        pytest.skip(release.MISSING)
+    with target_server(installation=release.install_release()) as server:
+        scene.create_roles(server)
+        watch, router = Watch(server), routing_database(server, ["database_owner"])
+        Fleet(server, router, east=server)
+        assert Sighting("function", "database_owner", "postgres") in watch.borrowed()
+        assert run(router, BOUND_ELSEWHERE) != []
+
+        shard = furnished_shard(server)
+        scene.add_tenant(shard, "going", IN_SHARDS)
+        scene.give_notice(shard, "going")
+        run(shard, "SELECT eventloom._begin_deletion('going')")
+        watch.take()
+        with wires.connect(shard, "table_owner") as conn:
+            assert attempt(conn, ["SELECT eventloom._delete_batch('going')"], pending=True)
+        assert Sighting("temporary_trigger", "table_owner", "postgres") in watch.borrowed()
+
+        router.execute("SELECT eventloom_router.add_shard('user=x', 'east')", user="administrator")
+        router.execute("SELECT eventloom_router.add_shard('one', 'east', %s)", [shard.name],
+                       user="administrator")
+        router.execute("SELECT eventloom_router.head_offset(eventloom.set_tenant('acme'))")
+        assert {seen.user for seen in watch.borrowed()} >= {ADMINISTRATOR, SERVICE}
+
+        release.install_checkout_over(server.installation)
+        router.execute("ALTER EXTENSION eventloom UPDATE; ALTER EXTENSION eventloom_router UPDATE")
+        watch.require_quiet("the update of the router")
+        assert run(router, UNPINNED) == run(router, BOUND_ELSEWHERE) == []
+        assert run(router, "SELECT 1 FROM pg_foreign_server WHERE srvoptions::text ~ 'user='") == []
+
+        # The shard still has the schema of the release.
+        adopt(router, "one", shard)
+        tour(router, shard)
+        watch.require_quiet("the tour")
+        assert router.execute("""SELECT DISTINCT outcome FROM eventloom_router.migrate(
+                                     'update', 'ALTER EXTENSION eventloom UPDATE')""") == [
+            ("applied",)]
+        watch.require_quiet("the update of the shard")
+        assert run(shard, UNPINNED) == run(shard, BOUND_ELSEWHERE) == []
+        assert server.take_faults() == []

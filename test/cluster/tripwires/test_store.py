@@ -1,0 +1,174 @@
+"""One database: installation, every routine, the worker, deletion and the validator's fixes."""
+
+import contextlib
+import os
+import random
+
+import psycopg
+import pytest
+
+from harness import Server, wait_until
+
+from . import scene, wires
+from .calls import call_everything, never_succeeded
+from .scene import PLANTERS
+from .wires import Sighting, Watch, run
+
+pytestmark = pytest.mark.slow
+
+# What the validator has fixes for, among one role's objects.
+FLAWS = """
+ALTER TABLE {me}.orders NO FORCE ROW LEVEL SECURITY;
+CREATE UNIQUE INDEX ON {me}.model ({me}.key(id));
+ALTER TABLE {me}.captured DISABLE ROW LEVEL SECURITY;
+GRANT TRUNCATE, TRIGGER ON {me}.model TO eventloom_reader;
+CREATE MATERIALIZED VIEW {me}.kept AS SELECT * FROM {me}.orders WITH NO DATA;
+CREATE FUNCTION {me}.peek() RETURNS bigint SECURITY DEFINER
+    RETURN (SELECT count(*) FROM {me}.orders WHERE wires.trip('{me}', 'source'));
+"""
+
+
+@pytest.fixture(scope="module")
+def watched():
+    """A furnished store, its watch, and what that saw up to here."""
+    with Server(shared_preload_libraries="eventloom", **{"eventloom.max_workers": 0}) as server:
+        scene.create_roles(server)
+        db, watch = scene.wired_database(server), Watch(server)
+        db.execute("CREATE EXTENSION eventloom")
+        watch.require_quiet("the installation")
+        scene.furnish(db)
+        for tenant in ("acme", "globex", "resting", "leaving", "going"):
+            scene.add_tenant(db, tenant)
+        for role in PLANTERS:
+            wires.touch_names(db, role)
+            run(db, f"SELECT to_json(mood) FROM {role}.loose, {role}.old_events", user=role)
+        yield db, watch, watch.require_quiet("ordinary work")
+        assert server.take_faults() == []
+
+
+def test_every_wire_is_live_and_ordinary_work_runs_each_as_its_planter(watched):
+    kinds = wires.NAME_KINDS | wires.SESSION_KINDS | scene.TABLE_KINDS
+    assert watched[2] == {
+        *(Sighting(kind, role, role) for kind in kinds for role in PLANTERS),
+        *(Sighting("handler", role, role) for role in ("administrator", "table_owner"))}
+
+
+def test_a_careless_routine_would_be_seen(watched):
+    db, watch, _ = watched
+    run(db, """CREATE FUNCTION wires.careless() RETURNS text LANGUAGE plpgsql SECURITY DEFINER AS
+                   $$ BEGIN SET CONSTRAINTS ALL IMMEDIATE; RETURN lower('A'); END $$""")
+    with wires.connect(db, "reader") as conn, conn.transaction(force_rollback=True):
+        conn.execute("INSERT INTO pg_temp.pending VALUES (1); SET TRANSACTION READ ONLY")
+        conn.execute("SELECT wires.careless()")
+    run(db, "DROP FUNCTION wires.careless")
+    assert set(watch.borrowed()) >= {Sighting("function", "reader", "postgres"),
+                                     Sighting("temporary_trigger", "reader", "postgres")}
+
+
+def test_a_table_s_code_runs_as_whoever_writes_to_it_as_in_plain_postgresql(watched):
+    """The one case that is allowed. Everywhere else, each role writes only to its own tables."""
+    db, watch, _ = watched
+    run(db, "GRANT INSERT ON reader.captured TO writer", user="reader")
+    run(db, """SELECT eventloom.set_tenant('acme');
+               INSERT INTO reader.captured (tenant, id) VALUES ('acme', -1)""", user="writer")
+    borrowed = watch.borrowed()
+    assert {(seen.planter, seen.user) for seen in borrowed} == {("reader", "writer")}
+    assert {seen.kind for seen in borrowed} <= scene.TABLE_KINDS
+
+
+def test_the_worker(watched):
+    db, watch, _ = watched
+    db.server.configure(**{"eventloom.max_workers": 1})
+    wait_until(lambda: not run(db, """SELECT 1 FROM eventloom.projection_status
+                                      WHERE mode = 'async' AND state <> 'current'"""), "the worker")
+    db.server.configure(**{"eventloom.max_workers": 0})
+    wait_until(lambda: not run(db, "SELECT 1 FROM pg_stat_activity "
+                                   "WHERE backend_type = 'eventloom worker'"), "its end")
+    assert Sighting("handler", "table_owner", "table_owner") in watch.require_quiet("its work")
+
+
+def choices(role):
+    """A role names only its own sources, handlers and statements, but anyone's tables."""
+    me = "wires" if role == "postgres" else role
+    return {
+        "tenant": ["acme"] * 4 + ["resting", "leaving", "going", "loading", "fresh"],
+        "table": [f"{owner}.{table}" for owner in [*PLANTERS, *[me] * 5 * (me in PLANTERS)]
+                  for table in ("orders", "captured", "loose")],
+        "source": [f"{me}.old_events", f"{me}.exported"], "handler": [f"{me}.handle"],
+        "name": ["outbox", "outbox", "stuck", "stuck", "table_owner_async", "new"],
+        "key": ["global"], "exclude": ["{fresh}"], "statement": ["SELECT"], "version": ["1"],
+        "tenant_column": ["tenant"], "stream_prefix": ["s"],
+    }
+
+
+def prepare_targets(db):
+    """Something in the right state for each routine to act on."""
+    run(db, """
+        CREATE FUNCTION wires.handle(eventloom.envelope) RETURNS void LANGUAGE sql AS '';
+        CREATE VIEW wires.old_events AS
+            SELECT 1::bigint AS position, 's' AS stream, 'A' AS type, '{}'::jsonb AS data;
+        CREATE TABLE wires.exported AS SELECT eventloom.export_tenant('globex') AS record;
+        INSERT INTO administrator.records TABLE wires.exported;
+        INSERT INTO table_owner.records TABLE wires.exported;
+        SELECT eventloom.create_tenant('loading', false), eventloom.suspend_tenant('resting')""")
+    for role in ("administrator", "table_owner"):
+        run(db, f"""CREATE UNIQUE INDEX global ON {role}.captured (id);
+                    SELECT eventloom.declare_global_key('{role}.captured', 'global', 'serial')""",
+            user=role)
+    db.execute("SELECT eventloom.create_projection('stuck', 1, 'administrator.fail')",
+               user="administrator")
+    with db.connect(options="-c eventloom.projection_attempts=1") as conn:
+        conn.execute("CALL eventloom.run_projections()")
+    for tenant in ("leaving", "going"):
+        scene.give_notice(db, tenant)
+    db.execute("SELECT eventloom._begin_deletion('going')")
+
+
+def test_every_routine_as_every_role(watched, soak, report):
+    db, watch, _ = watched
+    prepare_targets(db)
+    watch.require_quiet("the preparations")
+    draw, outcomes, rounds = random.Random(os.environ.get("SEED", "1")), [], 100 if soak else 1
+    for role in [*PLANTERS, "postgres"]:
+        # Procedures commit, and would use up what the functions act on.
+        outcomes.append(call_everything(
+            db, role, "eventloom", draw, choices(role),
+            lambda routines: sorted(routines * rounds, key=lambda routine: routine.is_procedure)))
+        watch.require_quiet(f"the calls of {role}")
+    assert never_succeeded(*outcomes) == []
+    report(f"{rounds} rounds of {sum(map(len, outcomes))} pairs of a role and a routine")
+
+
+def delete_a_tenant(db, tenant, role):
+    scene.give_notice(db, tenant)
+    with wires.connect(db, role) as conn:
+        conn.execute("CALL eventloom.delete_tenant(%s)", [tenant])
+    assert run(db, "SELECT 1 FROM table_owner.orders WHERE tenant = %s", [tenant]) == []
+
+
+@pytest.mark.parametrize("role", ["administrator", "postgres"])
+def test_deletion(watched, role):
+    db, watch, _ = watched
+    scene.add_tenant(db, f"deleted-by-{role}")
+    watch.require_quiet("the writes")
+    delete_a_tenant(db, f"deleted-by-{role}", role)
+    assert watch.require_quiet("the deletion") >= {
+        Sighting("deferred_trigger", owner, owner) for owner in PLANTERS}
+
+
+def test_the_validator_s_fixes_and_what_they_leave(watched):
+    db, watch, _ = watched
+    scene.add_tenant(db, "last")
+    for role in PLANTERS:
+        run(db, FLAWS.format(me=role), user=role)
+    errors = "SELECT count(*) FROM eventloom.validate_tenancy() WHERE severity = 'error'"
+    assert run(db, errors)[0][0] >= 3 * len(PLANTERS)
+    with db.connect() as conn:
+        for (fix,) in conn.execute("SELECT fix FROM eventloom.validate_tenancy()").fetchall():
+            # A fix may find its work done by an earlier one.
+            with contextlib.suppress(psycopg.errors.UndefinedObject, psycopg.errors.UndefinedTable):
+                conn.execute(fix or "")
+    watch.require_quiet("the fixes")
+    assert run(db, errors) == [(0,)]
+    delete_a_tenant(db, "last", "administrator")
+    watch.require_quiet("a deletion after the fixes")
