@@ -1,8 +1,13 @@
 -- The script of 0.1.0 could call, and bind, another role's overloads. The routines and views have been bound anew by
 -- now. This repairs what those calls may have left out or got wrong.
 
-SELECT pg_extension_config_dump(format('eventloom_router.%I', name)::regclass, '')
-FROM unnest('{servers, databases, placements, moves, old_copies, migrations, migration_results}'::text[]) name;
+SELECT pg_extension_config_dump('eventloom_router.servers', '');
+SELECT pg_extension_config_dump('eventloom_router.databases', '');
+SELECT pg_extension_config_dump('eventloom_router.placements', '');
+SELECT pg_extension_config_dump('eventloom_router.moves', '');
+SELECT pg_extension_config_dump('eventloom_router.old_copies', '');
+SELECT pg_extension_config_dump('eventloom_router.migrations', '');
+SELECT pg_extension_config_dump('eventloom_router.migration_results', '');
 
 -- A cluster may have a wrong name, or an address that makes PL/Proxy ignore its user mapping.
 DO $$
