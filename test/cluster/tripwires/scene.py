@@ -81,12 +81,6 @@ END $$;
 CREATE FUNCTION {me}.fail(e eventloom.envelope) RETURNS int RETURN 1 / (e.tenant_offset * 0);
 """
 
-# One owner's rows go with another's.
-CASCADE = """
-ALTER TABLE table_owner.orders ADD FOREIGN KEY (tenant, id) REFERENCES administrator.orders
-    ON DELETE CASCADE NOT VALID
-"""
-
 APPEND = """SELECT eventloom.append(eventloom.set_tenant(%s), 's', 'any', NULL::pg_catalog.text,
                                     '[{"type": "A", "tags": ["t"]}, {"type": "B"}]')"""
 
@@ -126,8 +120,6 @@ def furnish(db, planters=PLANTERS):
     run(db, "SELECT eventloom.enable_multi_tenancy()")
     for role in planters:
         run(db, (TABLES + HANDLER).format(me=role), user=role)
-    if "table_owner" in planters and "administrator" in planters:
-        run(db, CASCADE)
     for role in planters:
         for table in ("orders", "captured", "model"):
             db.execute("SELECT eventloom.protect_table(%s)", [f"{role}.{table}"])

@@ -7,7 +7,7 @@ import random
 import psycopg
 import pytest
 
-from harness import Server, wait_until
+from harness import Server, raises_sqlstate, wait_until
 
 from . import scene, wires
 from .calls import call_everything, never_succeeded
@@ -154,6 +154,17 @@ def test_deletion(watched, role):
     delete_a_tenant(db, f"deleted-by-{role}", role)
     assert watch.require_quiet("the deletion") >= {
         Sighting("deferred_trigger", owner, owner) for owner in PLANTERS}
+
+
+def test_a_deletion_that_would_cascade_to_another_owner_s_triggers(watched):
+    db, watch, _ = watched
+    scene.add_tenant(db, "entangled")
+    run(db, """ALTER TABLE table_owner.orders ADD CONSTRAINT parent FOREIGN KEY (tenant, id)
+                   REFERENCES administrator.orders ON DELETE CASCADE NOT VALID""")
+    with raises_sqlstate("LM009", "owner"):
+        delete_a_tenant(db, "entangled", "administrator")
+    run(db, "ALTER TABLE table_owner.orders DROP CONSTRAINT parent")
+    watch.require_quiet("the deletion")
 
 
 def test_the_validator_s_fixes_and_what_they_leave(watched):

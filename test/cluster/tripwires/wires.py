@@ -64,7 +64,7 @@ BEGIN
                  LEFT JOIN texts x ON as_text AND x.type = t) a
         ORDER BY o.proname, a.declared, as_text
     LOOP
-        EXECUTE format('CREATE FUNCTION %I.%I(%s) RETURNS %s %s LANGUAGE sql IMMUTABLE AS %L',
+        EXECUTE format('CREATE FUNCTION %I.%I(%s) RETURNS %s %s LANGUAGE sql AS %L',
             schema, f.proname, f.declared, CASE WHEN f.proretset THEN 'SETOF' END, f.result,
             wires.body('function', format('%s.%I(%s)', f.home, f.proname, f.passed)));
     END LOOP;
