@@ -51,7 +51,7 @@ eventloom_connect_administrator(PG_FUNCTION_ARGS)
 
 	initStringInfo(&connection);
 	appendStringInfoString(&connection, text_to_cstring(PG_GETARG_TEXT_PP(1)));
-	foreach (cell, options)
+	foreach(cell, options)
 		append_option(&connection, lfirst_node(DefElem, cell));
 	DirectFunctionCall2(dblink_connect, CStringGetTextDatum("eventloom_router"),
 						CStringGetTextDatum(connection.data));
@@ -69,7 +69,7 @@ eventloom_copy_mapping(PG_FUNCTION_ARGS)
 	statement->user = makeNode(RoleSpec);
 	statement->user->roletype = ROLESPEC_PUBLIC;
 	statement->servername = text_to_cstring(PG_GETARG_TEXT_PP(1));
-	foreach (cell, options)
+	foreach(cell, options)
 	{
 		DefElem *option = lfirst_node(DefElem, cell);
 

@@ -45,8 +45,8 @@ eventloom_remote(PG_FUNCTION_ARGS)
 	ErrorData *error;
 
 	for (int i = 0; i < count; i++)
-		conversation.arguments[i] =
-			(Argument){i == count - 2 ? TEXTARRAYOID : TEXTOID, PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
+		conversation.arguments[i] = (Argument){i == count - 2 ? TEXTARRAYOID : TEXTOID,
+											   PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
 	call_begin_rows(&conversation.rows, fcinfo, 1);
 	error = subtransaction_try(converse, &conversation);
 

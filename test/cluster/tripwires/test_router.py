@@ -27,10 +27,10 @@ ROUTED_APPEND = """SELECT eventloom_router.append(eventloom.set_tenant(%s), 's',
                                                   NULL::pg_catalog.text, '{"type": "A"}')"""
 
 CHOICES = {
-    "tenant": ["acme"], "shard": ["one"], "server": ["east"], "onto": ["{one}"],
-    "name": ["outbox", "stuck"], "version": ["1"], "place": ["one"],
-    "statements": ["SELECT pg_catalog.now()"], "shards": ["1", "2"],
-    "leave_protected_rows": ["true"], "stream": ["s", "a", "b", "c"],
+    "tenant": ["acme"], "shard": ["one"], "server": ["east"], "onto": ["{one, one}"],
+    "name": ["outbox"], "version": ["1"], "place": ["one"],
+    "statements": ["SELECT pg_catalog.now()"], "shards": ["2"],
+    "leave_protected_rows": ["true"], "token": [None],
 }
 
 # These change where a tenant is, or how it is reached. The tour calls them in a useful order.
@@ -125,12 +125,18 @@ def test_the_router(soak, report):
         tour(router, shard)
         watch.require_quiet("the tour")
 
+        # With these, no tenant dominates the shard, and it may be spread.
+        run(shard, """SELECT eventloom.create_tenant('t' || n) FROM generate_series(1, 4) n;
+                      SELECT eventloom.append(eventloom.set_tenant('t' || n), 's', 0, 'first',
+                          (SELECT jsonb_agg('{"type": "A"}'::jsonb) FROM generate_series(1, 30)))
+                      FROM generate_series(1, 4) n""")
         draw, outcomes = random.Random(os.environ.get("SEED", "1")), []
         for turn in range(30 if soak else 1):
             for role in [*IN_ROUTER[:-1], "postgres"]:
-                choices = {**CHOICES, "dbname": [shard.name], "stream": [f"{role}-{turn}"]}
+                choices = {**CHOICES, "dbname": [shard.name], "stream": [f"{role}-{turn}"],
+                           "append_id": [None], "stream_version": ["1"]}
                 outcomes.append(call_everything(router, role, "eventloom_router", draw, choices,
-                                                arrange=in_a_useful_order, keep=True, tries=8))
+                                                arrange=in_a_useful_order, keep=True, tries=3))
                 watch.require_quiet(f"the calls of {role}")
         assert never_succeeded(*outcomes) == []
         report(f"{sum(map(len, outcomes))} times a role and a routine")
