@@ -132,7 +132,7 @@ CREATE OR REPLACE FUNCTION eventloom._after_drop() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF tg_tag <> 'ALTER TABLE' THEN
-        PERFORM eventloom._report_exposures(array_agg(to_regclass(format('%I.%I', VARIADIC d.address_names))))
+        PERFORM eventloom._report_exposures(array_agg(to_regclass(format('%I.%I', d.address_names[1], d.address_names[2]))))
         FROM pg_event_trigger_dropped_objects() d
         WHERE d.object_type = 'policy' AND d.address_names[3] = 'eventloom_tenant'
         HAVING count(*) > 0;

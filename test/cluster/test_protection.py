@@ -189,7 +189,7 @@ KEYS = {
     "detach": ("INSERT INTO public.lines VALUES ('b', 11)", """
         SELECT eventloom.protect_table('public.spare');
         ALTER TABLE public.parts ATTACH PARTITION public.spare DEFAULT;
-        SELECT eventloom.run_as_owner('public.parts', 'INSERT INTO public.parts VALUES (''b'', 11)');
+        SELECT eventloom.run_as_owner('parts', 'INSERT INTO public.parts VALUES (''b'', 11)');
         ALTER TABLE public.lines ADD FOREIGN KEY (tenant, order_id) REFERENCES public.parts;
         ALTER TABLE public.parts DETACH PARTITION public.spare"""),
 }
