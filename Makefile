@@ -15,19 +15,19 @@ SOURCES += $(addprefix store/, format checks audit types tables registry head)
 SOURCES += commit/commit
 SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle retention policies protect global_keys)
 SOURCES += $(addprefix log/, types tables append read snapshots erase)
-SOURCES += $(addprefix projections/, tables status checkpoints administration runners consumers)
+SOURCES += $(addprefix projections/, tables status checkpoints registrants administration steering runners consumers)
 SOURCES += capture/capture
 SOURCES += $(addprefix transfer/, tables import_events deletion export_format export import_tenant router_protocol moves)
 SOURCES += $(addprefix admin/, tables monitoring blockers shard_readiness guarded_tables)
 SOURCES += $(addprefix admin/, key_findings table_findings detour_findings role_findings validator activation)
 SOURCES += $(addprefix install/, retired policies grants)
-SOURCES += $(addprefix install/new_, protect validator log transfer commit projections)
+SOURCES += $(addprefix install/new_, protect validator)
 
 # The update runs them again, but for those that make what 0.1.0 has already.
 MADE_BY_0_1_0 = install/preamble base/schema_check install/roles %/types %/tables
 UPDATE_START = versions/from_0.1.0/begin install/library base/locks versions/from_0.1.0/tables
 UPDATE = $(UPDATE_START) $(filter-out $(MADE_BY_0_1_0) $(UPDATE_START),$(SOURCES))
-UPDATE += versions/from_0.1.0/protected_tables
+UPDATE += versions/from_0.1.0/protected_tables versions/from_0.1.0/registrants
 
 join_scripts = @$(MKDIR_P) $(@D) && cat $(filter %.sql,$^) > $@
 

@@ -15,11 +15,13 @@
 #include "varatt.h"
 #define compat_insert_index_tuples(target, slot, estate) \
 	ExecInsertIndexTuples(target, slot, estate, false, false, NULL, NIL, false)
+#define compat_can_set_role member_can_set_role
 #define compat_function_aclcheck(function, role, mode) \
 	object_aclcheck(ProcedureRelationId, function, role, mode)
 #else
 #define compat_insert_index_tuples(target, slot, estate) \
 	ExecInsertIndexTuples(target, slot, estate, false, false, NULL, NIL)
+#define compat_can_set_role is_member_of_role
 #define compat_function_aclcheck(function, role, mode) pg_proc_aclcheck(function, role, mode)
 #endif
 
@@ -41,6 +43,16 @@
 #else
 #define compat_index_beginscan(table, index, snapshot, key_count) \
 	index_beginscan(table, index, snapshot, key_count, 0)
+#endif
+
+/*
+ * Whether the checkpointer has found synchronous_standby_names empty. The field
+ * changed in minor releases, so this needs replication/walsender_private.h first.
+ */
+#ifdef SYNC_STANDBY_DEFINED
+#define compat_standbys_dismissed() (WalSndCtl->sync_standbys_status == SYNC_STANDBY_INIT)
+#else
+#define compat_standbys_dismissed() (!WalSndCtl->sync_standbys_defined)
 #endif
 
 #endif

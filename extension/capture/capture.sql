@@ -80,3 +80,11 @@ COMMENT ON FUNCTION eventloom.capture_table IS
 CREATE OR REPLACE FUNCTION eventloom.uncapture_table("table" regclass) RETURNS void
     LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'eventloom_uncapture_table';
 COMMENT ON FUNCTION eventloom.uncapture_table IS 'Undoes capture_table. The events stay.';
+
+-- These watch for the commands that change a captured table's rows, or remove its trigger, without an event.
+CREATE EVENT TRIGGER eventloom_capture_before ON ddl_command_start
+    WHEN TAG IN ('CREATE TABLE', 'CREATE FOREIGN TABLE', 'ALTER TABLE', 'ALTER FOREIGN TABLE', 'DROP TABLE', 'DROP TRIGGER')
+    EXECUTE FUNCTION eventloom._capture_ddl();
+CREATE EVENT TRIGGER eventloom_capture_after ON ddl_command_end
+    WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE')
+    EXECUTE FUNCTION eventloom._capture_ddl();

@@ -17,14 +17,15 @@
 #include "miscadmin.h"
 #include "replication/syncrep.h"
 #include "replication/walsender.h"
+#include "replication/walsender_private.h"
 #include "storage/latch.h"
 #include "storage/lwlock.h"
 #include "storage/spin.h"
 #include "utils/snapmgr.h"
 #include "utils/wait_event.h"
 
+#include "base/compat.h"
 #include "base/shared_memory.h"
-#include "commit/commit_compat.h"
 #include "commit/standbys.h"
 #include "commit/unconfirmed.h"
 

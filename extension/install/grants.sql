@@ -10,7 +10,7 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     'eventloom_reader', '{
         read_stream, read_log, read_query, stream_version, head_offset, list_streams, imported_offset, load_stream,
         checkpoint, save_checkpoint, claim_tenant, release_claim, wait_for_events, wait_for_projection,
-        projection_status, _projection_status
+        projection_status, _projection_status, _status_scope, _status_tenants
     }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('events', 'scoped')),
 
     'eventloom_writer', '{append, append_many, append_if, close_stream, save_snapshot}'::name[],
@@ -22,7 +22,8 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         decide_retention, delete_tenant,
         protect_table, unprotect_table, declare_global_key, undeclare_global_key, validate_tenancy, run_as_owner,
         erase_stream, import_events, export_tenant, import_tenant,
-        create_projection, drop_projection, run_projections, resume_projection, skip_event, replay_projection,
+        create_projection, create_inline_projection, adopt_projection, drop_projection, run_projections,
+        resume_projection, skip_event, lock_projection, replay_projection,
         capture_table, uncapture_table,
         metrics, tenant_stats, blockers, projection_status, shard_readiness
     }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('administrative', 'shared'))
@@ -30,9 +31,9 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     || '{
         _check_name, _check_given,
         _manifest, _check_own_table, _check_root_table, _table_tree, _tenant_column, _record_protection,
-        _capture, _capture_truncate, _record_capture,
+        _capture, _capture_truncate, _capture_definition,
         _begin_deletion, _delete_batch,
-        _begin_import, _verify_export, _record_kinds, _digest, _refuse_export, _store_records, _end_import,
-        _metrics, _tenant_size, _blockers, _projection_status
+        _verify_export, _record_kinds, _digest, _refuse_export,
+        _metrics, _tenant_size, _blockers, _projection_status, _status_scope, _status_tenants
     }'
 ));

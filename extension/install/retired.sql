@@ -33,3 +33,6 @@ CREATE OR REPLACE FUNCTION eventloom._batch_deletion(relation regclass, conditio
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom._batch_deletion(relation, condition, 20000)
 $$;
+
+CREATE OR REPLACE FUNCTION eventloom._announce_checkpoint(tenant text, name text, version integer) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_announce_checkpoint';

@@ -37,10 +37,6 @@ BEGIN
 END
 $$;
 
--- RETIRED
-CREATE OR REPLACE FUNCTION eventloom._announce_checkpoint(tenant text, name text, version integer) RETURNS boolean
-    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_announce_checkpoint';
-
 -- The row lock fails a transaction whose snapshot is older than a drop, or than a switch to inline.
 CREATE OR REPLACE FUNCTION eventloom._insert_checkpoint(tenant text, name text, version integer) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -34,12 +34,6 @@
 PG_FUNCTION_INFO_V1(eventloom_execute_as_owner);
 PG_FUNCTION_INFO_V1(eventloom_run_as_owner);
 
-#if PG_VERSION_NUM >= 160000
-#define compat_can_set_role member_can_set_role
-#else
-#define compat_can_set_role is_member_of_role
-#endif
-
 #define MAX_STATEMENT_BYTES (16 * 1024 * 1024)
 
 typedef struct OwnerStatement

@@ -53,6 +53,7 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._set_state(tenant text, state text, action text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    PERFORM eventloom._check_triggers('eventloom.tenants', 'UPDATE');
     UPDATE eventloom.tenants t SET state = _set_state.state
     WHERE t.tenant = _set_state.tenant AND t.state <> _set_state.state;
     IF FOUND THEN
@@ -79,6 +80,7 @@ BEGIN
     IF NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = role) THEN
         RAISE undefined_object USING MESSAGE = 'argument "role" names no role';
     END IF;
+    PERFORM eventloom._check_triggers('eventloom.tenant_grants', 'INSERT');
     INSERT INTO eventloom.tenant_grants VALUES (tenant, role) ON CONFLICT DO NOTHING;
     IF FOUND THEN
         PERFORM eventloom._audit('grant_tenant', tenant, jsonb_build_object('role', role));
@@ -91,6 +93,7 @@ CREATE OR REPLACE FUNCTION eventloom.revoke_tenant(tenant text, role regrole) RE
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM eventloom._check_given(role, 'role'), eventloom._check_name(tenant, 'tenant', 128);
+    PERFORM eventloom._check_triggers('eventloom.tenant_grants', 'DELETE');
     DELETE FROM eventloom.tenant_grants g
     WHERE g.tenant = revoke_tenant.tenant AND g.role = revoke_tenant.role;
     IF FOUND THEN

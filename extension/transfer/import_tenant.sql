@@ -137,6 +137,10 @@ BEGIN
     IF fault IS NOT NULL THEN
         PERFORM eventloom._refuse_export(fault);
     END IF;
+    IF head > 0 AND EXISTS (SELECT FROM eventloom.projections p WHERE p.handler IS NOT NULL) THEN
+        RAISE WARNING 'the read models of tenant "%" are not filled by an import', tenant
+            USING HINT = 'Call eventloom.replay_projection() for each projection that has a handler, before you activate the tenant.';
+    END IF;
     PERFORM eventloom._audit('import_tenant', tenant, header - 'kind');
     RETURN head;
 END
