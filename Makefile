@@ -19,9 +19,10 @@ SOURCES += $(addprefix projections/, tables status checkpoints registrants admin
 SOURCES += capture/capture
 SOURCES += $(addprefix transfer/, tables import_events deletion export_format export import_tenant router_protocol moves)
 SOURCES += $(addprefix admin/, tables monitoring blockers shard_readiness guarded_tables)
-SOURCES += $(addprefix admin/, key_findings table_findings detour_findings role_findings validator activation)
+SOURCES += $(addprefix admin/, key_findings table_findings detour_findings role_findings)
+SOURCES += $(addprefix admin/, handler_findings capture_findings log_findings validator activation)
 SOURCES += $(addprefix install/, retired policies grants)
-SOURCES += $(addprefix install/new_, protect validator)
+SOURCES += $(addprefix install/new_, protect)
 
 # The update runs them again, but for those that make what 0.1.0 has already.
 MADE_BY_0_1_0 = install/preamble base/schema_check install/roles %/types %/tables

@@ -24,7 +24,7 @@ SELECT stream_version, tenant_offset, type
 FROM eventloom.append('order-1', 2, 'cancel-1', '{"type": "OrderCancelled"}');
 \echo :SQLSTATE
 
--- The answer to 'pay-1' got lost. Sending it again is safe: it is a replay.
+-- The answer to 'pay-1' got lost. Sending it again is safe: it is a retry.
 SELECT stream_version, tenant_offset, type, was_idempotent_replay
 FROM eventloom.append('order-1', 2, 'pay-1', '{"type": "OrderPaid", "data": {"amount": 120}}');
 
@@ -43,7 +43,13 @@ SELECT * FROM eventloom.read_log(tenant => eventloom.set_tenant('acme'));
 \echo :SQLSTATE
 
 -- A read model is a table that a handler keeps up to date. This one holds each order's last event.
+-- It belongs to an ordinary role, so that row-level security binds the handler.
 RESET ROLE;
+CREATE ROLE regress_owner IN ROLE eventloom_admin;
+CREATE SCHEMA shop AUTHORIZATION regress_owner;
+GRANT USAGE ON SCHEMA shop TO regress_acme, regress_globex;
+SET search_path = shop;
+SET ROLE regress_owner;
 CREATE TABLE order_status (tenant text, stream text, status text, PRIMARY KEY (tenant, stream));
 SELECT eventloom.protect_table('order_status');
 GRANT SELECT ON order_status TO regress_acme, regress_globex;
@@ -62,5 +68,6 @@ SET ROLE regress_acme;
 SELECT * FROM order_status ORDER BY stream;
 
 RESET ROLE;
-DROP OWNED BY regress_acme, regress_globex;
-DROP ROLE regress_acme, regress_globex;
+SELECT eventloom.drop_projection('order_status', 1);
+DROP OWNED BY regress_acme, regress_globex, regress_owner;
+DROP ROLE regress_acme, regress_globex, regress_owner;

@@ -9,6 +9,7 @@ BEGIN
             eventloom._check_name(reason, 'reason', 4096);
     decision := eventloom._check_word(decision, 'decision', '{delete, retain}');
 
+    PERFORM eventloom._check_triggers('eventloom.retention_decisions', 'INSERT, UPDATE');
     INSERT INTO eventloom.retention_decisions
     VALUES (tenant, decision, reason, hold_until, eventloom._actor(), clock_timestamp())
     ON CONFLICT ON CONSTRAINT retention_decisions_pkey DO UPDATE

@@ -142,6 +142,7 @@ DECLARE
 BEGIN
     FOR own IN SELECT t.relation FROM eventloom._tables t WHERE t.deleted AND t.kind IN ('events', 'scoped') ORDER BY t.position LOOP
         source := own;
+        PERFORM eventloom._check_triggers(own, 'DELETE');
         EXECUTE eventloom._batch_deletion(own, 'tenant = $1', 20000) USING tenant;
         GET DIAGNOSTICS deleted = ROW_COUNT;
         IF deleted > 0 THEN
@@ -173,6 +174,7 @@ BEGIN
     END IF;
 
     FOR own IN SELECT t.relation FROM eventloom._tables t WHERE t.deleted AND t.kind = 'administrative' ORDER BY t.position LOOP
+        PERFORM eventloom._check_triggers(own, 'DELETE');
         EXECUTE format('DELETE FROM %s WHERE tenant = $1', own) USING tenant;
     END LOOP;
     PERFORM eventloom._audit('delete_tenant', tenant, '{"complete": true}');

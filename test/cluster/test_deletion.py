@@ -204,3 +204,19 @@ def test_nor_does_an_inline_handler(store):
 def test_a_batch_needs_a_committed_tombstone(store):
     with raises_sqlstate("25000"), store.admin.transaction():
         store.admin.execute("SELECT eventloom._begin_deletion('a'), eventloom._delete_batch('a')")
+
+
+@pytest.mark.parametrize("table, command, call", [
+    ("events", "DELETE", DELETE), ("tenants", "UPDATE", DELETE),
+    ("tenant_grants", "INSERT", "SELECT eventloom.grant_tenant('b', 'pg_monitor')"),
+    ("retention_decisions", "INSERT", "SELECT eventloom.decide_retention('b', 'retain', 'x')")])
+def test_an_ordinary_roles_trigger_on_our_tables_gets_no_rights(store, table, command, call):
+    store.db.execute(f"""ALTER FUNCTION tell OWNER TO {store.owner};
+        CREATE TRIGGER t AFTER {command} ON eventloom.{table} EXECUTE FUNCTION tell()""")
+    with raises_sqlstate("42501", "SECURITY DEFINER"):
+        store.admin.execute(call)
+    rules = store.db.execute("SELECT rule FROM eventloom.validate_tenancy()")
+    assert (("trigger_borrows_rights",) in rules) == (table != "events")
+    store.db.execute("ALTER FUNCTION tell SECURITY DEFINER")
+    store.admin.execute(call)
+    assert set(store.ran_as) == {store.owner}

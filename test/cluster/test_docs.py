@@ -235,6 +235,7 @@ def test_what_belongs_to_a_superuser_is_noticed(server, tmp_path):
     text = example("""CREATE TABLE t (tenant text);
                       SELECT eventloom.protect_table('t');
                       CREATE FUNCTION f(eventloom.envelope) RETURNS void LANGUAGE sql AS '';
+                      SET client_min_messages = error;
                       SELECT eventloom.create_projection('p', 1, 'f');""", role="postgres")
     assert problems(text, server, tmp_path) == ["the protected table t belongs to a superuser",
                                                 "the projection p belongs to a superuser"]

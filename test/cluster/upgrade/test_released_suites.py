@@ -56,7 +56,12 @@ def test_the_tours(updated, old_schema, tmp_path):
     outputs = run_driver(old_schema, "regress/pg_regress", release.sources(),
                          ["errors", "orders", "signatures"], tmp_path)
     require_same_lines(*outputs["errors"])
-    require_same_lines(*outputs["orders"])
+    found, expected = outputs["orders"]
+    # The tour registers its handler as a superuser, which now draws a warning.
+    warning = ("WARNING:  handler public.track_order will run as a role that bypasses "
+               "row-level security")
+    assert (warning in found) == updated
+    require_same_lines([line for line in found if line != warning], expected)
     found, expected = outputs["signatures"]
     remaining = iter(found)
     for line in expected:

@@ -1,1 +1,0 @@
--- New objects and privileges: validator.
