@@ -138,8 +138,7 @@ BEGIN
         PERFORM eventloom._refuse_export(fault);
     END IF;
     IF head > 0 AND EXISTS (SELECT FROM eventloom.projections p WHERE p.handler IS NOT NULL) THEN
-        RAISE WARNING 'the read models of tenant "%" are not filled by an import', tenant
-            USING HINT = 'Call eventloom.replay_projection() for each projection that has a handler, before you activate the tenant.';
+        RAISE WARNING 'an import fills no read model: replay the projections of tenant "%"', tenant;
     END IF;
     PERFORM eventloom._audit('import_tenant', tenant, header - 'kind');
     RETURN head;
