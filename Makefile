@@ -21,14 +21,14 @@ SOURCES += $(addprefix transfer/, tables import_events deletion export_format ex
 SOURCES += $(addprefix admin/, tables monitoring blockers shard_readiness guarded_tables)
 SOURCES += $(addprefix admin/, key_findings table_findings detour_findings role_findings)
 SOURCES += $(addprefix admin/, handler_findings capture_findings log_findings validator activation)
+SOURCES += tenancy/ddl_guard
 SOURCES += $(addprefix install/, retired policies grants)
-SOURCES += $(addprefix install/new_, protect)
 
 # The update runs them again, but for those that make what 0.1.0 has already.
 MADE_BY_0_1_0 = install/preamble base/schema_check install/roles %/types %/tables
 UPDATE_START = versions/from_0.1.0/begin install/library base/locks versions/from_0.1.0/tables
 UPDATE = $(UPDATE_START) $(filter-out $(MADE_BY_0_1_0) $(UPDATE_START),$(SOURCES))
-UPDATE += versions/from_0.1.0/protected_tables versions/from_0.1.0/registrants
+UPDATE += versions/from_0.1.0/registrants
 
 join_scripts = @$(MKDIR_P) $(@D) && cat $(filter %.sql,$^) > $@
 

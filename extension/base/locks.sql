@@ -1,8 +1,8 @@
 -- For update scripts: takes the exclusive locks that they will need, all at once.
 --
 -- A script that took them one by one could deadlock with a client, and while it waited for one, clients would
--- queue behind it. This waits only for moments, and lets go of everything between its tries. It locks the tables
--- that are named, and every view in the schema, as those are all replaced. The caller's lock_timeout bounds it.
+-- queue behind it. This waits only for moments, and lets go of everything between its tries. It locks every view in
+-- the schema, as those are all replaced, and stops writes to the tables that are named. The caller's lock_timeout bounds it.
 CREATE OR REPLACE FUNCTION eventloom._lock_for_update(schema regnamespace, tables regclass[] DEFAULT '{}') RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -20,7 +20,7 @@ BEGIN
                 SELECT format('ALTER VIEW %s OWNER TO %s', c.oid::regclass, c.relowner::regrole)
                 FROM pg_class c WHERE c.relnamespace = schema AND c.relkind = 'v'
                 UNION ALL
-                SELECT format('LOCK %s', t) FROM unnest(tables) t
+                SELECT format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', t) FROM unnest(tables) t
             LOOP
                 EXECUTE statement;
             END LOOP;

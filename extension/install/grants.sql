@@ -3,7 +3,8 @@
 SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     -- Policies, defaults, casts and triggers run as the querying role, whichever that is.
     'public', '{
-        eventloom, current_tenant, set_tenant, _current_tenant_uuid, _as_uuid, _durable, _writable, _pin_scope,
+        eventloom, current_tenant, set_tenant, _current_tenant_uuid, _as_uuid, _current_tenant_bigint, _as_bigint,
+        _durable, _writable, _pin_scope,
         _expected_from, _expected_in, _expected_out, _expected_recv, _expected_send
     }'::name[],
 
@@ -30,7 +31,8 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     -- What their views, and their routines that are not SECURITY DEFINER, use in turn.
     || '{
         _check_name, _check_given,
-        _manifest, _check_own_table, _check_root_table, _table_tree, _tenant_column, _record_protection,
+        _manifest, _check_own_table, _check_root_table, _table_tree, _tenant_column,
+        _add_protection, _remove_protection, _has_tenant_policy, _protected_root, _drop_scope_default,
         _capture, _capture_truncate, _capture_definition,
         _begin_deletion, _delete_batch,
         _verify_export, _record_kinds, _digest, _refuse_export,

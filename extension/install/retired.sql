@@ -36,3 +36,12 @@ $$;
 
 CREATE OR REPLACE FUNCTION eventloom._announce_checkpoint(tenant text, name text, version integer) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_announce_checkpoint';
+
+CREATE OR REPLACE FUNCTION eventloom._record_protection(relation regclass, tenant_column name) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE insufficient_privilege USING
+        MESSAGE = format('the protection of %s by column "%s" cannot be recorded directly', relation, tenant_column),
+        HINT = 'Call eventloom.protect_table() or eventloom.unprotect_table().';
+END
+$$;

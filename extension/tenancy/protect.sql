@@ -116,16 +116,6 @@ BEGIN
 END
 $$;
 
--- RETIRED
-CREATE OR REPLACE FUNCTION eventloom._record_protection(relation regclass, tenant_column name) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    RAISE insufficient_privilege USING
-        MESSAGE = format('the protection of %s by column "%s" cannot be recorded directly', relation, tenant_column),
-        HINT = 'Call eventloom.protect_table() or eventloom.unprotect_table().';
-END
-$$;
-
 -- The argument "table" of a function that alters an application's table.
 CREATE OR REPLACE FUNCTION eventloom._check_own_table(relation regclass) RETURNS void
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$

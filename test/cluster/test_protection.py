@@ -217,6 +217,15 @@ def test_without_a_scope_the_hint_leads_to_a_way_that_works(shop):
         shop.run(unscoped + as_owner(f"{DANGLING}; {add}"))
 
 
+@pytest.mark.parametrize("how", ["", "CONCURRENTLY"])
+def test_a_detached_partition_is_still_emptied_by_a_deletion(own_shop, how):
+    own_shop.conn.execute(f"ALTER TABLE parts DETACH PARTITION parts_low {how}")
+    own_shop.conn.execute("""SELECT eventloom.suspend_tenant('a'),
+                                    eventloom.decide_retention('a', 'delete', 'left')""")
+    own_shop.conn.execute("CALL eventloom.delete_tenant('a')")
+    assert own_shop.db.execute("SELECT tenant FROM parts_low") == [("b",)]
+
+
 def test_a_concurrent_detach_that_would_check_one_tenant_is_refused(own_shop):
     own_shop.conn.execute("""ALTER TABLE lines ADD FOREIGN KEY (tenant, order_id) REFERENCES parts;
                              DELETE FROM lines""")

@@ -11,7 +11,7 @@ LEFT JOIN pg_proc p ON (p.tableoid, p.oid) = (m.classid, m.objid)
 LEFT JOIN pg_class c ON (c.tableoid, c.oid) = (m.classid, m.objid)
 LEFT JOIN pg_type t ON (t.tableoid, t.oid) = (m.classid, m.objid)
 WHERE m.deptype = 'e' AND m.refobjid = (SELECT oid FROM pg_extension WHERE extname = 'eventloom')
-  AND o.type NOT IN ('cast', 'schema')
+  AND o.type NOT IN ('cast', 'schema', 'event trigger')
   -- Newer servers record the array and row types that come with an object as members too.
   AND NOT EXISTS (SELECT FROM pg_depend i WHERE (i.classid, i.objid, i.deptype) = (m.classid, m.objid, 'i'));
 

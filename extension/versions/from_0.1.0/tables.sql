@@ -1,13 +1,10 @@
 -- The changes to what 0.1.0 created. None may read or rewrite the events.
 
-SELECT eventloom._lock_for_update('eventloom');
+-- The two tables get an index and a trigger. Their locks stop neither appends nor reads.
+SELECT eventloom._lock_for_update('eventloom', '{eventloom.tenants, eventloom.projections}');
 
 -- This changes nothing, but makes open sessions read the storage format again.
 ALTER TABLE eventloom.store RESET (fillfactor);
-
--- For a new index and a new trigger. These stop neither appends nor reads.
-LOCK eventloom.tenants IN SHARE MODE;
-LOCK eventloom.projections IN SHARE ROW EXCLUSIVE MODE;
 
 -- 0.1.0 let a registrant be dropped, and then left its projections out of dumps: the role would have been
 -- dumped as a number, which in another cluster could be anyone. They now wait to be adopted.

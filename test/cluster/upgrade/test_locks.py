@@ -18,6 +18,7 @@ STEPS = {
     "snapshot": "SELECT eventloom.save_snapshot('order-1', 2, '{}')",
     "checkpoint": "SELECT eventloom.checkpoint('mailer', 1)",
     "views": "TABLE own.operations; TABLE own.status",
+    "a new tenant": "SELECT eventloom.create_tenant(gen_random_uuid()::text)",
     "audit": "TABLE eventloom.audit",
     "administration": "SELECT eventloom.decide_retention('acme', 'delete', 'asked to')",
 }

@@ -1,6 +1,6 @@
 -- The event triggers that watch DDL on protected tables.
 --
--- They fire for every role, so they are SECURITY DEFINER, read only catalogs and the manifest, and run nobody's code.
+-- They fire for every role, so they are SECURITY DEFINER, use only catalogs and the manifest, and run nobody's code.
 -- They are written in PL/pgSQL so that DDL still works in a session whose library lacks the entry points below.
 
 -- See extension_drop.c, foreign_keys.c and protect.c.
@@ -93,6 +93,17 @@ BEGIN
 END
 $$;
 
+-- A partition that has just been detached keeps its policy and its rows, so it joins the manifest in its own right.
+CREATE OR REPLACE FUNCTION eventloom._list_detached(parent regclass) RETURNS void
+    LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    INSERT INTO eventloom.protected_tables
+    SELECT c.oid, m.tenant_column
+    FROM eventloom._manifest m, pg_policy p JOIN pg_class c ON c.oid = p.polrelid
+    WHERE m.relation = eventloom._protected_root(parent) AND p.polname = 'eventloom_tenant'
+      AND CASE WHEN age(c.xmin) <= 0 AND NOT c.relispartition AND c.relnamespace <> 'eventloom'::regnamespace
+               THEN eventloom._protected_root(c.oid) IS NULL AND eventloom._has_tenant_policy(c.oid, m.tenant_column) END
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom._before_ddl() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -115,7 +126,7 @@ CREATE OR REPLACE FUNCTION eventloom._after_ddl() RETURNS event_trigger
 BEGIN
     IF tg_tag = 'ALTER TABLE' THEN
         BEGIN
-            PERFORM eventloom._end_alter_table(min(c.objid))
+            PERFORM eventloom._end_alter_table(min(c.objid)), eventloom._list_detached(min(c.objid))
             FROM pg_event_trigger_ddl_commands() c WHERE eventloom._detaches_partition(c.command);
         EXCEPTION WHEN undefined_function OR undefined_file THEN
             NULL;
@@ -150,12 +161,3 @@ CREATE EVENT TRIGGER eventloom_after_drop ON sql_drop EXECUTE FUNCTION eventloom
 ALTER EVENT TRIGGER eventloom_before_ddl ENABLE ALWAYS;
 ALTER EVENT TRIGGER eventloom_after_ddl ENABLE ALWAYS;
 ALTER EVENT TRIGGER eventloom_after_drop ENABLE ALWAYS;
-
--- Privileges, for this file and for tenancy/protect.sql.
-REVOKE ALL ON FUNCTION eventloom._begin_drop, eventloom._begin_alter_table, eventloom._end_alter_table,
-    eventloom._detaches_partition, eventloom._is_protecting, eventloom._refuses_exposure, eventloom._exposures,
-    eventloom._report_exposures, eventloom._before_ddl, eventloom._after_ddl, eventloom._after_drop FROM PUBLIC;
-REVOKE ALL ON FUNCTION eventloom._record_protection FROM eventloom_admin;
-GRANT EXECUTE ON FUNCTION eventloom._as_bigint, eventloom._current_tenant_bigint TO PUBLIC;
-GRANT EXECUTE ON FUNCTION eventloom._add_protection, eventloom._remove_protection, eventloom._has_tenant_policy,
-    eventloom._protected_root, eventloom._drop_scope_default TO eventloom_admin;

@@ -1,1 +1,0 @@
--- The update neither changes nor locks the application's protected tables: the event triggers guard them as they are.
