@@ -22,7 +22,7 @@ TAGS_INDEXED = """
     WHERE on_event IS NULL OR tenant IS NULL"""
 
 # Until a model has heard of an erasure, its amount may count data that the log has lost.
-# Poison stops an async handler, so a checkpoint passes it only by skip_event.
+# Poison stops the handler of version 2, so a checkpoint passes it only by skip_event.
 MODELS_FOLD_LOG = """
     SELECT * FROM (
         SELECT p.version, e.stream::text COLLATE "default",
@@ -32,7 +32,8 @@ MODELS_FOLD_LOG = """
         FROM eventloom.projections p
         LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = ($1, p.name, p.version)
         JOIN eventloom.events e ON e.tenant = $1 AND (p.types IS NULL OR e.type = ANY (p.types))
-         AND (p.mode = 'inline' OR e.tenant_offset <= c.tenant_offset AND e.type <> 'Poison')
+         AND (p.mode = 'inline' OR e.tenant_offset <= c.tenant_offset)
+         AND (p.version, e.type) <> (2, 'Poison')
         WHERE p.name = 'tally' AND p.mode = '{mode}' GROUP BY 1, 2) fold
     FULL JOIN (SELECT t.* FROM tallies t JOIN eventloom.projections p USING (version)
                WHERE t.tenant = $1 AND p.name = 'tally' AND p.mode = '{mode}') model

@@ -132,7 +132,7 @@ FAULTS_OF_RELEASE = {
 }
 
 # Factors for the weights of some steps, so that the test is short.
-HASTE = {"capture_after_change": 10, "append_and_read_log": 3, "close_account": 2,
+HASTE = {"capture_after_change": 10, "append_and_read_log": 3, "close_account": 4,
          "activate_tenant": 0.1, "validate_tenancy": 0}
 
 

@@ -41,7 +41,7 @@ def decide_retention(turn):
                 turn.pick(None, "2000-01-01", "3000-01-01"))
 
 
-@step(0.9, ADMINS, "LM005", commits=True, prefers=LIVING, clears_way=0.6)
+@step(0.55, ADMINS, "LM005", commits=True, prefers=LIVING, clears_way=0.6)
 def close_account(turn):
     """All that a deletion takes. It keeps the tenants small."""
     turn.run(f"SELECT {call('suspend_tenant', turn.tenant)}",

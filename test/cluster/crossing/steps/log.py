@@ -4,7 +4,7 @@ from ..sessions import Broken, call
 from ..store import ADMINS, APPEND_IDS, CAPTURED, KEYS, READERS, STREAMS, TAGS, WRITERS
 from ..turn import step
 
-# Inline projections refuse Vetoed and answer Asked; async ones fail on Poison and answer Wondered.
+# Inline projections refuse Vetoed and answer Asked; async ones stop at Poison and answer Wondered.
 TYPES = {"Placed": 10, "Paid": 10, "Asked": 1, "Wondered": 1, "Poison": 1, "Vetoed": 0.5}
 
 # P0001 is the veto.

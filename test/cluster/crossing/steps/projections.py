@@ -13,25 +13,41 @@ def trial_versions(turn):
         "ORDER BY 1")]
 
 
-def new_trial(turn, mode):
+def new_trial(turn):
     """A version that was never used, and the statement that makes its handler."""
     version = FIRST_TRIAL_VERSION + turn.campaign.taken
-    arguments = "'Vetoed'" if mode == "inline" else "'Poison', true"
     return version, (f"CREATE FUNCTION tally_{version}(e eventloom.envelope) RETURNS void "
-                     f"LANGUAGE sql AS $$ SELECT tally(e, {version}, {arguments}) $$")
+                     f"LANGUAGE sql AS $$ SELECT tally(e, {version}, 'Vetoed') $$")
 
 
 def create(turn, mode):
     if trial_versions(turn):
         return False
-    version, handler = new_trial(turn, mode)
+    version, handler = new_trial(turn)
     creation = call("create_projection", "tally", version, f"tally_{version}", mode)
     turn.run(handler, f"SELECT {creation}", f"SELECT {creation}")
+
+
+def free_runners(turn):
+    """A runner waits for a locked checkpoint in a way that no lock_timeout ends."""
+    turn.transactions.commit_all(t for t in turn.transactions.open if t.stops_runners)
 
 
 @step(0.4, ("shop",), needs_read_committed=True, stops_everyone=True, clears_way=0.7)
 def create_inline_projection(turn):
     return create(turn, "inline")
+
+
+@step(0.4, ("shop",), commits=True, every_tenant=True, clears_way=0.6, since_release=True)
+def build_inline_projection_in_batches(turn):
+    """A new one, or one that is async, as an earlier call that timed out leaves it."""
+    free_runners(turn)
+    if versions := trial_versions(turn):
+        version = turn.pick(*versions)
+    else:
+        version, handler = new_trial(turn)
+        turn.run(handler)
+    turn.run(f"CALL {call('create_inline_projection', 'tally', version, f'tally_{version}')}")
 
 
 @step(0.3, ("shop",), every_tenant=True)
@@ -46,10 +62,16 @@ def drop_projection(turn):
     turn.select("drop_projection", "tally", turn.pick(*versions))
 
 
+@step(0.3, ADMINS, needs_read_committed=True, every_tenant=True, stops_runners=True,
+      since_release=True)
+def drop_projection_if_there(turn):
+    turn.select("drop_projection", "tally", turn.pick(FIRST_TRIAL_VERSION, *trial_versions(turn)),
+                if_exists=True)
+
+
 @step(3, ADMINS, commits=True, every_tenant=True)
 def run_projections(turn):
-    """It would wait, in a way that no lock_timeout ends, for a checkpoint that is locked."""
-    turn.transactions.commit_all(t for t in turn.transactions.open if t.stops_runners)
+    free_runners(turn)
     turn.run("CALL eventloom.run_projections()")
 
 
@@ -64,13 +86,16 @@ def pass_failure(turn):
                 int(version))
 
 
-@step(0.7, ("shop",), "LM005", stops_runners=True, prefers=HAS_MODELS)
-def rebuild_async_model(turn):
-    turn.run_in_scope(f"SELECT {call('replay_projection', turn.tenant, 'tally', 2)}",
-                      "DELETE FROM tallies WHERE version = 2")
+@step(1.4, ("shop",), "LM005", stops_runners=True, prefers=HAS_MODELS, since_release=True)
+def rebuild_model(turn):
+    """By the manual's recipe: lock, clear, replay."""
+    model = (turn.tenant, "tally", turn.pick(1, 2))
+    turn.run_in_scope(f"SELECT {call('lock_projection', *model)}",
+                      f"DELETE FROM tallies WHERE version = {model[-1]}",
+                      f"SELECT {call('replay_projection', *model)}")
 
 
-@step(0.7, ("shop",), "LM005", needs_read_committed=True, prefers=HAS_MODELS)
-def rebuild_inline_model(turn):
-    turn.run_in_scope("DELETE FROM tallies WHERE version = 1",
-                      f"SELECT {call('replay_projection', turn.tenant, 'tally', 1)}")
+@step(0.2, ("shop",), needs_read_committed=True, every_tenant=True, stops_runners=True,
+      since_release=True)
+def adopt_projection(turn):
+    turn.select("adopt_projection", turn.pick("tally", "answer"), turn.pick(1, 2))
