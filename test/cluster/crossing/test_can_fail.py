@@ -131,17 +131,18 @@ FAULTS_OF_RELEASE = {
     "close_account gets 55P03",     # a deletion waits for the writers of another tenant
 }
 
-# Factors for the weights of some steps, so that the test is short.
-HASTE = {"capture_after_change": 10, "append_and_read_log": 3, "close_account": 4,
-         "activate_tenant": 0.1, "validate_tenancy": 0}
+# The steps that lead to them, with weights that make the test short.
+WEIGHTS = {"create_tenant": 20, "forget_tenant": 20, "begin": 20, "end": 15,
+           "end_what_holds_others_up": 20, "append_to_young_stream": 30, "append_and_read_log": 8,
+           "place_order": 8, "insert_captured": 4, "capture_after_change": 2, "close_account": 2}
 
 
 @runs_once
 @pytest.mark.skipif(not release.is_available(), reason=release.MISSING)
 def test_the_release_fails(make_server):
     """It goes on after each failure, until it has met all that are known."""
-    steps = [dataclasses.replace(step, weight=step.weight * HASTE.get(step.name, 1))
-             for step in STEPS if not step.since_release]
+    steps = [dataclasses.replace(step, weight=WEIGHTS[step.name])
+             for step in STEPS if step.name in WEIGHTS]
     campaign = Campaign(make_server(release.install_release(), **SERVER_SETTINGS), "1", steps)
     found = set()
     while not found >= FAULTS_OF_RELEASE and campaign.taken < 10_000:

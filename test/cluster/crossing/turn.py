@@ -26,7 +26,6 @@ class Step:
     stops_runners: bool = False         # it locks an async projection's checkpoint
     commits: bool = False               # a procedure, which cannot run in a transaction
     clears_way: float = 0               # how often the transactions in its way commit first
-    since_release: bool = False         # it uses something that the last release lacks
 
     @property
     def name(self):

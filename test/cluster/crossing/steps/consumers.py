@@ -14,8 +14,7 @@ def save_checkpoint(turn):
                       f"{turn.pick('eventloom.head_offset()', 'eventloom.head_offset()', 0, 5)})")
 
 
-# KNOWN FAULT: LM005 is for a tenant that was deleted after the snapshot, and not passed over.
-@step(1.5, READERS, "LM005", every_tenant=True)
+@step(1.5, READERS, every_tenant=True)
 def claim_tenant(turn):
     """A lease outlasts the round or is over at once, so that the clock decides nothing."""
     turn.select("claim_tenant", "mailer", turn.pick(1, 2), turn.pick("1 day", "1 microsecond"))

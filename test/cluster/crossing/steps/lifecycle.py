@@ -13,7 +13,7 @@ def create_tenant(turn):
              f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}")
 
 
-@step(0.5, ADMINS, "LM005", prefers=(None, *LIVING), since_release=True)
+@step(0.5, ADMINS, "LM005", prefers=(None, *LIVING))
 def create_tenant_if_missing(turn):
     turn.select("create_tenant", turn.tenant, if_not_exists=True)
 

@@ -37,6 +37,13 @@ def append(turn):
                          events(turn))
 
 
+@step(3, WRITERS, "LM005")
+def append_to_young_stream(turn):
+    """Its first event is often newer than an open transaction's snapshot."""
+    turn.select_in_scope("append", f"young-{turn.campaign.taken // 25}", "any", None,
+                         {"type": "Paid", "data": {"amount": 1}})
+
+
 @step(1, WRITERS, "LM002 LM005 LM006")
 def append_twice(turn):
     """A retry, which is often in another transaction than the first try."""

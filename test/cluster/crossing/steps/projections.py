@@ -38,7 +38,7 @@ def create_inline_projection(turn):
     return create(turn, "inline")
 
 
-@step(0.4, ("shop",), commits=True, every_tenant=True, clears_way=0.6, since_release=True)
+@step(0.4, ("shop",), commits=True, every_tenant=True, clears_way=0.6)
 def build_inline_projection_in_batches(turn):
     """A new one, or one that is async, as an earlier call that timed out leaves it."""
     free_runners(turn)
@@ -62,8 +62,7 @@ def drop_projection(turn):
     turn.select("drop_projection", "tally", turn.pick(*versions))
 
 
-@step(0.3, ADMINS, needs_read_committed=True, every_tenant=True, stops_runners=True,
-      since_release=True)
+@step(0.3, ADMINS, needs_read_committed=True, every_tenant=True, stops_runners=True)
 def drop_projection_if_there(turn):
     turn.select("drop_projection", "tally", turn.pick(FIRST_TRIAL_VERSION, *trial_versions(turn)),
                 if_exists=True)
@@ -86,7 +85,7 @@ def pass_failure(turn):
                 int(version))
 
 
-@step(1.4, ("shop",), "LM005", stops_runners=True, prefers=HAS_MODELS, since_release=True)
+@step(1.4, ("shop",), "LM005", stops_runners=True, prefers=HAS_MODELS)
 def rebuild_model(turn):
     """By the manual's recipe: lock, clear, replay."""
     model = (turn.tenant, "tally", turn.pick(1, 2))
@@ -95,7 +94,6 @@ def rebuild_model(turn):
                       f"SELECT {call('replay_projection', *model)}")
 
 
-@step(0.2, ("shop",), needs_read_committed=True, every_tenant=True, stops_runners=True,
-      since_release=True)
+@step(0.2, ("shop",), needs_read_committed=True, every_tenant=True, stops_runners=True)
 def adopt_projection(turn):
     turn.select("adopt_projection", turn.pick("tally", "answer"), turn.pick(1, 2))

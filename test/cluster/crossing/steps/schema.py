@@ -36,7 +36,7 @@ def capture(turn, *changes):
                       f"SELECT {call('capture_table', table, f'{table}-', exclude=exclude)}")
 
 
-@step(0.5, OWNERS, IN_USE, since_release=True)
+@step(0.5, OWNERS, IN_USE)
 def run_as_owner(turn):
     """A backfill. It needs no scope, and would reach every tenant but for its condition."""
     table = {"shop": "notes", "depot": "parcels"}[turn.session.role]
