@@ -28,7 +28,7 @@
 /* Rows a multi-insert: enough to fill several pages with one WAL record each. */
 #define ROWS_AT_ONCE 256
 
-static const bool no_nulls[TAGS_COLUMNS] = {false};
+static const bool no_nulls[MAX_TABLE_COLUMNS] = {false};
 
 struct EventWriter
 {
@@ -258,9 +258,11 @@ store_tags(EventWriter *writer, const Event *events, int count)
 		CHECK_FOR_INTERRUPTS();
 		for (int t = 0; t < tag_count; t++)
 		{
-			Datum values[TAGS_COLUMNS] = {PointerGetDatum(events[i].tenant),
-										  PointerGetDatum(tags[t]),
-										  Int64GetDatum(events[i].tenant_offset)};
+			Datum values[MAX_TABLE_COLUMNS] = {
+				[TAGS_TENANT] = PointerGetDatum(events[i].tenant),
+				[TAGS_TAG] = PointerGetDatum(tags[t]),
+				[TAGS_TENANT_OFFSET] = Int64GetDatum(events[i].tenant_offset),
+			};
 
 			if (inserter != NULL)
 			{

@@ -65,9 +65,11 @@ def run_pytest(tally: Tally, files: list[Path], tier: str) -> None:
     options = [f"--tier={tier}"]
     if tier == "soak":
         options.append("--override-ini=faulthandler_timeout=3600")
-    if (processes := min(jobs(), len(files))) > 1:
+    # A long form's rounds are independent. Elsewhere a file's tests share their servers.
+    spread = tier == "soak"
+    if (processes := jobs() if spread else min(jobs(), len(files))) > 1:
         workspace().share()
-        options += [f"--numprocesses={processes}", "--dist=loadfile"]
+        options += [f"--numprocesses={processes}", "--dist=load" if spread else "--dist=loadfile"]
     failed_before = tally.failed
     status = pytest.main([*map(str, files), *options], [PytestCounter(tally)])
     if status != pytest.ExitCode.OK and tally.failed == failed_before:

@@ -38,6 +38,7 @@ WHERE c.relnamespace = 'eventloom'::regnamespace AND c.relkind = 'r'
 UNION ALL
 SELECT relname, 'corrupt' FROM pg_class
 WHERE CASE WHEN relnamespace = 'eventloom'::regnamespace AND relkind = 'i'
+                AND relam = (SELECT oid FROM pg_am WHERE amname = 'btree')
            THEN bt_index_parent_check(oid, heapallindexed => true, rootdescend => true) IS NULL END
 """
 

@@ -76,6 +76,10 @@ READS = ["TABLE own.log", "TABLE own.last_of_order", "TABLE own.tagged", "TABLE 
          "TABLE own.events ORDER BY tenant_offset", "TABLE own.status ORDER BY name",
          "TABLE own.memos"]
 
+# Internals that the update takes from administrators. The user's own grants on them stay.
+WITHDRAWN = {f"eventloom.{name}" for name in (
+    "_record_protection", "_record_capture", "_begin_import", "_store_records", "_end_import")}
+
 GRANTS = """
     SELECT o.name, ARRAY(SELECT format('%s %s %s', a.grantee::regrole, privilege_type, is_grantable)
                          FROM aclexplode(o.acl) a WHERE a.grantee <> a.grantor ORDER BY 1)
@@ -103,7 +107,12 @@ def privileges(db):
 def check_privileges(db, before):
     """Each object that existed has the same grants. New ones have none for the user's roles."""
     found = privileges(db)
-    assert {name: found.get(name) for name in before} == before
+    for name, grants in before.items():
+        if name.split("(")[0] in WITHDRAWN:
+            assert set(grants) - set(found[name]) <= {"eventloom_admin EXECUTE f"}
+            assert set(found[name]) <= set(grants)
+        else:
+            assert found.get(name) == grants, name
     assert [name for name in found.keys() - before.keys() if "every_" in str(found[name])] == []
     assert db.execute("SELECT name FROM eventloom.projections", user="auditor")
     assert db.execute("TABLE eventloom.metrics", user="auditor")
