@@ -4,7 +4,8 @@
 DO $$
 DECLARE
     pin pg_catalog.oid := 'eventloom._registered_a_projection()'::pg_catalog.regprocedure;
-    initial pg_catalog.aclitem[] := (SELECT p.proacl FROM pg_catalog.pg_proc p WHERE p.oid = pin);
+    initial pg_catalog.aclitem[] := (SELECT ARRAY[pg_catalog.makeaclitem(p.proowner, p.proowner, 'EXECUTE', false)]
+                                     FROM pg_catalog.pg_proc p WHERE p.oid = pin);
 BEGIN
     PERFORM eventloom._pin(p.owner) FROM eventloom.projections p WHERE p.owner IS NOT NULL;
     IF FOUND THEN
