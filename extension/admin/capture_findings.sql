@@ -1,13 +1,8 @@
 -- The validator's rules on captured tables.
 CREATE OR REPLACE VIEW eventloom._capture_findings (severity, rule, object, problem, fix) WITH (security_invoker) AS
 WITH RECURSIVE captured AS MATERIALIZED (
-    -- The trigger's arguments each end with a zero byte. The fourth lists the excluded columns.
-    SELECT t.tgrelid::regclass AS relation, c.relowner AS owner, t.tgname, t.tgenabled,
-           convert_from(decode(substring(encode(t.tgargs, 'hex'), '^(?:(?:(?!00)..)*00){3}((?:(?!00)..)*)00$'), 'hex'),
-                        getdatabaseencoding())::text[] AS excluded
-    FROM pg_trigger t
-    JOIN pg_class c ON c.oid = t.tgrelid AND c.relpersistence <> 't'
-    WHERE t.tgfoid = 'eventloom._capture()'::regprocedure
+    SELECT k.relation::regclass, c.relowner AS owner, k.tgname, k.tgenabled, k.excluded
+    FROM eventloom._captures k JOIN pg_class c ON c.oid = k.relation AND c.relpersistence <> 't'
 ), column_types (relation, owner, name, type) AS (
     -- With the types inside domains, arrays and rows, as a conversion to JSON looks into those.
     SELECT k.relation, k.owner, a.attname, a.atttypid
@@ -26,6 +21,15 @@ SELECT 'warning', 'capture_disabled', k.relation::text,
        'Its changes make no events. Those made meanwhile stay missing when the trigger is enabled again.',
        eventloom._fix_as_owner(k.relation, format('ALTER TABLE ONLY %s ENABLE TRIGGER %I', k.relation, k.tgname))
 FROM captured k WHERE k.tgenabled IN ('D', 'R')
+UNION ALL
+SELECT 'warning', 'capture_outdated', k.relation::regclass::text, k.problem || ' Call capture_table again.', NULL
+FROM eventloom._outdated_captures k WHERE k.relation IN (SELECT relation FROM captured)
+UNION ALL
+SELECT 'warning', 'capture_dropped', c.oid::regclass::text,
+       'Its capture trigger was dropped, so its changes make no events. Call capture_table or uncapture_table.', NULL
+FROM pg_trigger t
+JOIN pg_class c ON c.oid = t.tgrelid AND c.relpersistence <> 't' AND NOT c.relispartition
+WHERE t.tgfoid = 'eventloom._capture_truncate()'::regprocedure AND c.oid NOT IN (SELECT relation FROM captured)
 UNION ALL
 SELECT 'warning', 'child_not_captured', c.oid::regclass::text,
        format('Its rows are part of the captured table %s, but their changes make no events.', k.relation), NULL

@@ -3,8 +3,8 @@
  *		Turns the change of a row into events.
  *
  * Columns are found by name, as their numbers differ between partitions and
- * after a restore. A name that is gone is an error: carrying on could publish
- * an excluded column under its new name.
+ * after a restore. The names follow a rename (ddl.c). One that is gone is an
+ * error: after a rename that we missed, an excluded column would be published.
  */
 #include "postgres.h"
 
@@ -15,10 +15,12 @@
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "base/name.h"
+#include "base/sqlstate.h"
 #include "capture/capture.h"
 #include "capture/order.h"
 #include "log/append.h"
@@ -166,6 +168,36 @@ without_virtual_columns(Relation table, Datum document)
 	return document;
 }
 
+/*
+ * The tenant whose removal from this database is running this code, or NULL. A
+ * removal runs triggers and cascades confined to the tenant. They may insert
+ * and update as well, and must leave no event behind.
+ */
+static text *
+tenant_being_removed(void)
+{
+	Oid grantee;
+	text *tenant = InSecurityRestrictedOperation() ? scope_range(&grantee) : NULL;
+	TenantState state = tenant != NULL ? tenants_state(tenant) : TENANT_UNKNOWN;
+
+	return state == TENANT_DELETED || state == TENANT_MOVED ? tenant : NULL;
+}
+
+/* It needs no column, so that an outdated capture cannot hold up a removal. */
+static bool
+is_part_of_removal(const Capture *capture, Jsonb *row)
+{
+	text *removed = tenant_being_removed();
+
+	if (removed == NULL)
+		return false;
+	if (capture->tenant_column[0] != '\0' &&
+		get_attnum(RelationGetRelid(capture->table), capture->tenant_column) == InvalidAttrNumber)
+		return true;
+	return name_equals(row_tenant(capture, row), removed);
+}
+
+/* NULL if there is no row, or it is to make no event. */
 static CapturedRow *
 capture_row(const Capture *capture, HeapTuple row)
 {
@@ -178,6 +210,8 @@ capture_row(const Capture *capture, HeapTuple row)
 		return NULL;
 	excluded_count = event_labels(capture->excluded_columns, &excluded);
 	document = row_as_json(capture->table, blank_excluded(capture, row, excluded, excluded_count));
+	if (is_part_of_removal(capture, document))
+		return NULL;
 	for (int i = 0; i < excluded_count; i++)
 		(void) column_value(capture, document, excluded[i]);
 
@@ -203,25 +237,6 @@ add_image(JsonbParseState **builder, const char *key, const CapturedRow *row)
 	pushJsonbValue(builder, WJB_VALUE, &value);
 }
 
-/*
- * Whether the change is part of removing the tenant from this database, which
- * must leave no event behind. The removal runs triggers and cascades confined
- * to the tenant, and they may insert and update as well. Rows that a deleted
- * tenant has left in unprotected tables can be cleaned up at any time.
- */
-static bool
-is_part_of_removal(const text *tenant, bool inserting)
-{
-	Oid grantee;
-	bool confined = InSecurityRestrictedOperation() && scope_range(&grantee) != NULL;
-	TenantState state;
-
-	if (inserting && !confined)
-		return false;
-	state = tenants_state(tenant);
-	return state == TENANT_DELETED || (state == TENANT_MOVED && confined);
-}
-
 /* It takes the tenant's lock, so the answer holds for the append. */
 static bool
 stream_has_ended(const CapturedRow *row)
@@ -240,7 +255,7 @@ stream_has_ended(const CapturedRow *row)
 
 static void
 append_change(const Capture *capture, const char *type, const CapturedRow *old,
-			  const CapturedRow *new)
+			  const CapturedRow *new, bool leaves_stream)
 {
 	const CapturedRow *row = new != NULL ? new : old;
 	AppendCommand command = {.tenant = row->tenant};
@@ -248,13 +263,24 @@ append_change(const Capture *capture, const char *type, const CapturedRow *old,
 	Jsonb *data;
 
 	scope_require_allowed(row->tenant);
-	if (is_part_of_removal(row->tenant, old == NULL))
+
+	/* Rows that a deleted tenant has left in unprotected tables can be cleaned up at any time. */
+	if (old != NULL && tenants_state(row->tenant) == TENANT_DELETED)
 		return;
 	scope_require_access(ACCESS_WRITE);
 
 	/* After an erasure the row must be able to go too, and its values must not come back. */
 	if (old != NULL && stream_has_ended(old))
 	{
+		if (leaves_stream)
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_STREAM_CLOSED),
+				 errmsg(
+					 "a row of \"%s\" cannot change its key or tenant: stream \"%.*s\" is closed or erased",
+					 RelationGetRelationName(capture->table), NAME_FORMAT(old->stream)),
+				 errdetail("Its values would be published again in another stream."),
+				 errhint("Delete the row, and insert one with the values that may be published.")));
 		ereport(WARNING,
 				(errmsg("a change of the captured table \"%s\" makes no event",
 						RelationGetRelationName(capture->table)),
@@ -286,11 +312,14 @@ capture_change(const Capture *capture, HeapTuple old_row, HeapTuple new_row)
 		name_equals(old->stream, new->stream))
 	{
 		if (compareJsonbContainers(&old->columns->root, &new->columns->root) != 0)
-			append_change(capture, "RowUpdated", old, new);
+			append_change(capture, "RowUpdated", old, new, false);
 		return;
 	}
+
+	/* An update that moves a row to another partition arrives as a delete and an insert. */
 	if (old != NULL)
-		append_change(capture, "RowDeleted", old, NULL);
+		append_change(capture, "RowDeleted", old, NULL,
+					  new != NULL || HeapTupleHeaderIndicatesMovedPartitions(old_row->t_data));
 	if (new != NULL)
-		append_change(capture, "RowInserted", NULL, new);
+		append_change(capture, "RowInserted", NULL, new, false);
 }

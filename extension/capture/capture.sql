@@ -26,6 +26,30 @@ BEGIN
 END
 $$;
 
+-- The captures, with those of partitions. The trigger's arguments each end with a zero byte.
+CREATE OR REPLACE VIEW eventloom._captures WITH (security_invoker) AS
+SELECT t.tgrelid AS relation, t.tgname, t.tgenabled, t.tgparentid <> 0 AS inherited,
+       nullif(a.arguments[2], '') AS tenant_column, a.arguments[3]::text[] AS key, a.arguments[4]::text[] AS excluded
+FROM pg_trigger t,
+LATERAL (SELECT array_agg(convert_from(decode(m.hex[1], 'hex'), getdatabaseencoding()) ORDER BY m.n)
+         FROM regexp_matches(encode(t.tgargs, 'hex'), '((?:(?!00)..)*)00', 'g') WITH ORDINALITY m (hex, n)) a (arguments)
+WHERE t.tgfoid = 'eventloom._capture()'::regprocedure;
+
+-- The captures that name a column or a primary key which their table no longer has.
+CREATE OR REPLACE VIEW eventloom._outdated_captures (relation, problem) WITH (security_invoker) AS
+SELECT k.relation,
+       CASE WHEN gone.name IS NOT NULL THEN format('Its column "%s" is gone, so writes fail.', gone.name)
+            ELSE format('Its streams are named by (%s), which is no longer the primary key, so rows can share a stream.',
+                        array_to_string(k.key, ', ')) END
+FROM eventloom._captures k,
+LATERAL (SELECT min(c) FROM unnest(k.key || k.excluded || k.tenant_column) c
+         WHERE NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = k.relation AND a.attname::text = c)) gone (name),
+LATERAL (SELECT array_agg(a.attname::text) FROM pg_constraint c
+         JOIN pg_attribute a ON a.attrelid = c.conrelid AND a.attnum = ANY (c.conkey)
+         WHERE c.conrelid = k.relation AND c.contype = 'p') present (key)
+WHERE NOT k.inherited
+  AND (gone.name IS NOT NULL OR (present.key @> k.key AND present.key <@ (k.key || k.tenant_column)) IS NOT TRUE);
+
 -- Checks the arguments of capture_table, and returns the statement that creates the trigger.
 CREATE OR REPLACE FUNCTION eventloom._capture_definition("table" regclass, stream_prefix text, tenant_column name, exclude text[])
     RETURNS text
@@ -81,10 +105,13 @@ CREATE OR REPLACE FUNCTION eventloom.uncapture_table("table" regclass) RETURNS v
     LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'eventloom_uncapture_table';
 COMMENT ON FUNCTION eventloom.uncapture_table IS 'Undoes capture_table. The events stay.';
 
--- These watch for the commands that change a captured table's rows, or remove its trigger, without an event.
+-- This watches for the commands that change a captured table's rows, or remove its trigger, without an event.
 CREATE EVENT TRIGGER eventloom_capture_before ON ddl_command_start
     WHEN TAG IN ('CREATE TABLE', 'CREATE FOREIGN TABLE', 'ALTER TABLE', 'ALTER FOREIGN TABLE', 'DROP TABLE', 'DROP TRIGGER')
     EXECUTE FUNCTION eventloom._capture_ddl();
+
+-- Each of these ALTER commands can rename a table's column. A rename that is missed could publish an excluded one.
 CREATE EVENT TRIGGER eventloom_capture_after ON ddl_command_end
-    WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE')
+    WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER VIEW', 'ALTER MATERIALIZED VIEW', 'ALTER TYPE')
     EXECUTE FUNCTION eventloom._capture_ddl();
+ALTER EVENT TRIGGER eventloom_capture_after ENABLE ALWAYS;

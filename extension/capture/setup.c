@@ -17,11 +17,10 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
+#include "capture/options.h"
 #include "capture/setup.h"
 #include "store/privileged.h"
 #include "tenancy/scope.h"
-
-#define TRUNCATE_TRIGGER "eventloom_capture_truncate"
 
 PG_FUNCTION_INFO_V1(eventloom_capture_table);
 PG_FUNCTION_INFO_V1(eventloom_uncapture_table);
@@ -70,23 +69,12 @@ setup_watch_truncation(Oid table)
 	SPI_finish();
 }
 
-/* Returns whether the table was captured. The caller owns it. */
-static bool
-drop_triggers(Oid table)
+/* As the row triggers do, these go from partitions that have another owner too. */
+void
+setup_unwatch_truncation(Oid table)
 {
 	ListCell *cell;
-	bool captured;
 
-	LockRelationOid(table, AccessExclusiveLock);
-	captured = setup_is_captured(table);
-	if (captured)
-	{
-		setup_require_none_pending(table);
-		SPI_execute(psprintf("DROP TRIGGER " CAPTURE_TRIGGER " ON %s", qualified_name(table)),
-					false, 0);
-	}
-
-	/* As the row triggers do, these go from partitions that have another owner too. */
 	foreach(cell, find_all_inheritors(table, AccessExclusiveLock, NULL))
 	{
 		ObjectAddress trigger = {TriggerRelationId,
@@ -96,7 +84,37 @@ drop_triggers(Oid table)
 			performDeletion(&trigger, DROP_RESTRICT, 0);
 	}
 	CommandCounterIncrement();
-	return captured;
+}
+
+/* Returns whether the table was captured. The caller owns it. */
+static bool
+drop_triggers(Oid table)
+{
+	LockRelationOid(table, AccessExclusiveLock);
+
+	/* First, or the DROP TRIGGER would be warned of as one made by hand. */
+	setup_unwatch_truncation(table);
+	if (!setup_is_captured(table))
+		return false;
+	setup_require_none_pending(table);
+	SPI_execute(psprintf("DROP TRIGGER " CAPTURE_TRIGGER " ON %s", qualified_name(table)), false,
+				0);
+	return true;
+}
+
+static void
+warn_of_lifted_exclusions(Oid table, const List *excluded_before)
+{
+	ListCell *cell;
+
+	foreach(cell, list_difference(excluded_before, options_excluded(table)))
+		if (get_attnum(table, strVal(lfirst(cell))) != InvalidAttrNumber)
+			ereport(
+				WARNING,
+				(errmsg("column \"%s\" of \"%s\" was excluded, and is published from now on",
+						strVal(lfirst(cell)), get_rel_name(table)),
+				 errhint(
+					 "Each call of eventloom.capture_table() must name all the columns to exclude.")));
 }
 
 /* Runs a query with the caller's rights and this call's arguments, and returns its one value. */
@@ -130,13 +148,17 @@ eventloom_capture_table(PG_FUNCTION_ARGS)
 {
 	Oid table = PG_GETARG_OID(0);
 	char *definition;
+	List *excluded_before;
 
 	scope_require_access(ACCESS_ADMINISTER);
 	SPI_connect();
 	definition =
 		query_with_arguments(fcinfo, "SELECT eventloom._capture_definition($1, $2, $3, $4)");
+	LockRelationOid(table, AccessExclusiveLock);
+	excluded_before = options_excluded(table);
 	(void) drop_triggers(table);
 	SPI_execute(definition, false, 0);
+	warn_of_lifted_exclusions(table, excluded_before);
 	SPI_finish();
 	setup_watch_truncation(table);
 	audit(table);

@@ -11,6 +11,7 @@
 
 #include "base/call.h"
 #include "capture/capture.h"
+#include "capture/options.h"
 #include "capture/order.h"
 #include "capture/setup.h"
 #include "tenancy/scope.h"
@@ -27,15 +28,16 @@ eventloom_capture(PG_FUNCTION_ARGS)
 	Capture capture;
 
 	if (!TRIGGER_FIRED_AFTER(trigger->tg_event) || !TRIGGER_FIRED_FOR_ROW(trigger->tg_event) ||
-		trigger->tg_trigger->tgnargs != 4)
+		trigger->tg_trigger->tgnargs != CAPTURE_ARGUMENTS)
 		ereport(ERROR, (errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 						errmsg("this trigger was not made by eventloom.capture_table()")));
-	capture = (Capture){trigger->tg_relation,
-						trigger->tg_trigger->tgoid,
-						arguments[0],
-						arguments[1],
-						OidInputFunctionCall(F_ARRAY_IN, arguments[2], TEXTOID, -1),
-						OidInputFunctionCall(F_ARRAY_IN, arguments[3], TEXTOID, -1)};
+	capture = (Capture){
+		trigger->tg_relation,
+		trigger->tg_trigger->tgoid,
+		arguments[ARGUMENT_PREFIX],
+		arguments[ARGUMENT_TENANT_COLUMN],
+		OidInputFunctionCall(F_ARRAY_IN, arguments[ARGUMENT_KEY_COLUMNS], TEXTOID, -1),
+		OidInputFunctionCall(F_ARRAY_IN, arguments[ARGUMENT_EXCLUDED_COLUMNS], TEXTOID, -1)};
 
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
 		capture_change(&capture, NULL, trigger->tg_trigtuple);
@@ -52,7 +54,7 @@ eventloom_capture_truncate(PG_FUNCTION_ARGS)
 
 	order_forget();
 
-	/* A partition that has been detached keeps this trigger. */
+	/* This trigger stays when the other is dropped by hand. */
 	if (setup_is_captured(RelationGetRelid(table)))
 		ereport(WARNING, (errmsg("TRUNCATE of the captured table \"%s\" makes no events",
 								 RelationGetRelationName(table)),

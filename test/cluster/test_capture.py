@@ -44,12 +44,13 @@ def test_concurrent_changes_form_an_unbroken_history_of_each_row(db):
 def test_a_capture_survives_dump_and_restore(db, server):
     add_tenants(db, "a")
     db.execute(ACCOUNTS)
+    db.execute("ALTER TABLE accounts RENAME pin TO old_pin; ALTER TABLE accounts ADD pin text")
     copy = server.create_database(extension=False)
     copy.psql(server.run("pg_dump", db.name).stdout)
     copy.execute("UPDATE accounts SET balance = 1 WHERE id = 2")
     assert copy.execute("""SELECT stream, stream_version, data -> 'new' FROM eventloom.events
                            WHERE tenant_offset > 5""") == [
-        ("account-2", 2, {"org": "a", "id": 2, "balance": 1})]
+        ("account-2", 2, {"org": "a", "id": 2, "balance": 1, "pin": None})]
 
     copy.execute("SELECT eventloom.uncapture_table('accounts'); DELETE FROM accounts")
     assert copy.value("SELECT count(*) FROM eventloom.events") == 6
@@ -114,6 +115,32 @@ def test_what_changes_rows_without_events_is_warned_of(db):
         warnings.clear()
         conn.execute(statement)
         assert ["no events" in warning for warning in warnings] == [True] * warned, statement
+
+
+def test_what_outdates_or_widens_a_capture_is_warned_of(db):
+    owner = db.create_role("eventloom_admin")
+    db.execute(f"GRANT CREATE ON SCHEMA public TO {owner}")
+    conn = db.connect(owner)
+    conn.execute("CREATE TABLE u (id int PRIMARY KEY, n int, pw text, pin text, gone text)")
+    warnings = []
+    conn.add_notice_handler(lambda notice: warnings.append(
+        f"{notice.severity} {notice.message_primary} {notice.message_detail}"))
+    capture = "SELECT eventloom.capture_table('u', 'u', exclude => '{%s}')"
+    for statement, wanted in [
+        (capture % "pw, pin, gone", None),
+        ("ALTER TABLE u ADD UNIQUE (n); ALTER TABLE u RENAME pin TO code", None),
+        ("ALTER TABLE u DROP CONSTRAINT u_pkey, ADD PRIMARY KEY (id, n)", "primary key"),
+        (capture % "pw, code, gone", None),
+        ("ALTER TABLE u DROP gone", '"gone"'),
+        (capture % "pw", '"code"'),
+        ("DROP TRIGGER eventloom_capture ON u", "no more events"),
+        (capture % "pw", None),
+        ("SELECT eventloom.uncapture_table('u')", None),
+    ]:
+        warnings.clear()
+        conn.execute(statement)
+        assert len(warnings) == (wanted is not None), statement
+        assert all(each.startswith("WARNING") and wanted in each for each in warnings), statement
 
 
 @pytest.mark.slow

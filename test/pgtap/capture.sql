@@ -34,8 +34,8 @@ user-1 RowDeleted {"old": {"id": 1, "name": "y", "tenant": "a"}}
 user-2 RowInserted {"new": {"id": 2, "name": "y", "tenant": "a"}}
 user-2 RowDeleted {"old": {"id": 2, "name": "y", "tenant": "a"}}$$, 'each change is an event, without the excluded column');
 
-ALTER TABLE users RENAME secret TO password;
-SELECT is(outcome('alice', NULL, 'INSERT INTO users (id) VALUES (3)'), '42703', 'a renamed column is not published');
+ALTER TABLE users DROP secret;
+SELECT is(outcome('alice', NULL, 'INSERT INTO users (id) VALUES (3)'), '42703', 'a column that is gone stops the writes');
 SELECT outcome('boss', NULL, $$SELECT uncapture_table('users')$$) \gset
 SELECT is(ARRAY[outcome('alice', NULL, 'INSERT INTO users (id) VALUES (3)'), news('a')], '{done,NULL}', 'the inverse ends it');
 
