@@ -90,7 +90,7 @@ CREATE TABLE public.filled (tenant text, id int PRIMARY KEY) PARTITION BY RANGE 
 CREATE TABLE public.filled_rest PARTITION OF filled DEFAULT;
 SELECT protect_table('filled'), capture_table('filled', 'f'), create_tenant('paused'), suspend_tenant('paused');
 CREATE TEMP TABLE backup AS SELECT * FROM export_tenant('paused');
-SELECT import_tenant('restored', 'backup');
+SELECT import_tenant('restored', 'backup'), grant_tenant('restored', 'boss'), grant_tenant('paused', 'boss');
 RESET ROLE;
 SELECT is(outcome('boss', NULL, format($$SELECT run_as_owner('filled', 'SELECT eventloom.set_tenant(''%s'');
     ALTER TABLE public.filled DISABLE TRIGGER eventloom_capture; INSERT INTO public.filled (id) VALUES (%s);
