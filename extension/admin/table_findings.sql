@@ -14,6 +14,33 @@ LATERAL (SELECT bool_or(i.indisvalid) AS valid, min(i.indexrelid)::regclass AS i
                                   x.relation, split_part(x.key, ' WHERE ', 1)))
            AND coalesce(pg_get_expr(i.indpred, i.indrelid), '') = split_part(x.key, ' WHERE ', 2)) found;
 
+-- The tables that seem to hold tenants' rows and are neither listed nor part of a protected table. The column is the
+-- one in the policy, or else one whose default is the scope, as in a copy made with LIKE, or else one with a telling name.
+-- Printing a default without its table takes no lock; only a generated column's needs the table.
+CREATE OR REPLACE VIEW eventloom._unlisted_tables WITH (security_invoker) AS
+WITH signs (relation, tenant_column, rank) AS (
+    SELECT p.polrelid, a.attname, 1
+    FROM pg_policy p
+    LEFT JOIN pg_depend d ON d.classid = 'pg_policy'::regclass AND d.objid = p.oid
+                         AND d.refobjid = p.polrelid AND d.refobjsubid > 0
+    LEFT JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
+    WHERE p.polname = 'eventloom_tenant'
+    UNION ALL
+    SELECT a.attrelid, a.attname, 2
+    FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
+    WHERE CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, 0) END
+          IN ('eventloom.current_tenant()', 'eventloom._current_tenant_uuid()', 'eventloom._current_tenant_bigint()')
+    UNION ALL
+    SELECT a.attrelid, a.attname, 3 FROM pg_attribute a WHERE a.attname IN ('tenant', 'tenant_id'))
+SELECT DISTINCT ON (c.oid) c.oid::regclass AS relation, c.relowner AS owner, s.tenant_column, s.rank = 1 AS has_policy,
+       c.oid IN (SELECT relation FROM eventloom._manifest) AS guarded
+FROM signs s JOIN pg_class c ON c.oid = s.relation
+WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND NOT c.relispartition
+  AND c.relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema', 'eventloom', 'eventloom_router')
+  AND c.oid NOT IN (SELECT relation FROM eventloom.protected_tables)
+  AND c.oid NOT IN (SELECT relation FROM eventloom._guarded_tables WHERE relation <> root)
+ORDER BY c.oid, s.rank, s.tenant_column;
+
 -- protect_table needs an administrator, so no fix calls it as the owner. It evaluates nothing that the owner wrote.
 CREATE OR REPLACE VIEW eventloom._table_findings (severity, rule, object, problem, fix) WITH (security_invoker) AS
 WITH expected AS (
@@ -67,13 +94,11 @@ FROM eventloom._index_states x
 WHERE x.valid IS NOT TRUE
 UNION ALL
 -- The owner of a protected table can stop activations and deletions, so no fix makes an ordinary role one.
-SELECT 'warning', 'table_not_protected', c.oid::regclass::text,
-       format('It has the column %I, but no isolation.', a.attname),
-       CASE WHEN c.relowner IN (TABLE eventloom._trusted_roles)
-            THEN format('SELECT eventloom.protect_table(%L, %L);', c.oid::regclass, a.attname) END
-FROM pg_class c
-JOIN pg_attribute a ON a.attrelid = c.oid
-WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND NOT c.relispartition
-  AND c.relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema', 'eventloom', 'eventloom_router')
-  AND a.attname IN ('tenant', 'tenant_id')
-  AND c.oid NOT IN (SELECT relation FROM eventloom._guarded_tables);
+SELECT 'warning', CASE WHEN t.has_policy THEN 'table_not_listed' ELSE 'table_not_protected' END, t.relation::text,
+       CASE WHEN NOT t.has_policy THEN format('It has the column %I, but no isolation.', t.tenant_column)
+            WHEN t.guarded THEN 'It has the policy eventloom_tenant, but is not in eventloom.protected_tables.'
+            ELSE 'It has a policy eventloom_tenant, but is not in eventloom.protected_tables, and delete_tenant skips it.' END,
+       CASE WHEN t.owner IN (TABLE eventloom._trusted_roles) AND t.tenant_column IS NOT NULL
+                 AND NOT (t.has_policy AND EXISTS (SELECT FROM pg_inherits i WHERE i.inhrelid = t.relation))
+            THEN format('SELECT eventloom.protect_table(%L, %L);', t.relation, t.tenant_column) END
+FROM eventloom._unlisted_tables t;

@@ -69,6 +69,7 @@ BEGIN
         RETURN;
     END IF;
     IF NOT EXISTS (SELECT FROM eventloom.protected_tables m WHERE m.relation = ANY (tables))
+       AND NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = ANY (tables::oid[]) AND p.polname = 'eventloom_tenant')
        AND NOT EXISTS (SELECT FROM pg_inherits i WHERE i.inhrelid = ANY (tables::oid[]) OR i.inhparent = ANY (tables::oid[])) THEN
         RETURN;
     END IF;
@@ -93,15 +94,18 @@ BEGIN
 END
 $$;
 
--- A partition that has just been detached keeps its policy and its rows, so it joins the manifest in its own right.
+-- A partition that has just been detached keeps its policy and its rows, so it is listed in its own right, whoever owns it.
 CREATE OR REPLACE FUNCTION eventloom._list_detached(parent regclass) RETURNS void
     LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     INSERT INTO eventloom.protected_tables
     SELECT c.oid, m.tenant_column
     FROM eventloom._manifest m, pg_policy p JOIN pg_class c ON c.oid = p.polrelid
     WHERE m.relation = eventloom._protected_root(parent) AND p.polname = 'eventloom_tenant'
-      AND CASE WHEN age(c.xmin) <= 0 AND NOT c.relispartition AND c.relnamespace <> 'eventloom'::regnamespace
-               THEN eventloom._protected_root(c.oid) IS NULL AND eventloom._has_tenant_policy(c.oid, m.tenant_column) END
+      AND CASE WHEN eventloom._is_uncommitted(c.xmin) AND NOT c.relispartition AND c.relpersistence <> 't'
+                    AND c.relnamespace <> 'eventloom'::regnamespace
+               THEN coalesce(eventloom._protected_root(c.oid)::oid, c.oid) = c.oid
+                    AND eventloom._has_tenant_policy(c.oid, m.tenant_column) END
+    ON CONFLICT DO NOTHING
 $$;
 
 CREATE OR REPLACE FUNCTION eventloom._before_ddl() RETURNS event_trigger
@@ -141,7 +145,16 @@ $$;
 -- A table that went with its policy has no name any more. ALTER TABLE is reported at its end.
 CREATE OR REPLACE FUNCTION eventloom._after_drop() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tables regclass[] := ARRAY(SELECT d.objid FROM pg_event_trigger_dropped_objects() d
+                               WHERE d.object_type = 'table' AND NOT d.is_temporary);
 BEGIN
+    -- Another table could get a dropped one's number.
+    IF tables <> '{}' AND to_regclass('eventloom.protected_tables') IS NOT NULL THEN
+        IF EXISTS (SELECT FROM eventloom.protected_tables m WHERE m.relation = ANY (tables)) THEN
+            DELETE FROM eventloom.protected_tables m WHERE m.relation = ANY (tables);
+        END IF;
+    END IF;
     IF tg_tag <> 'ALTER TABLE' THEN
         PERFORM eventloom._report_exposures(array_agg(to_regclass(format('%I.%I', d.address_names[1], d.address_names[2]))))
         FROM pg_event_trigger_dropped_objects() d

@@ -63,30 +63,6 @@ BEGIN
 END
 $$;
 
--- The manifest's tables that still exist. A renamed column is found through the policy.
-CREATE OR REPLACE VIEW eventloom._manifest WITH (security_invoker) AS
-SELECT m.relation,
-       coalesce((SELECT a.attname FROM pg_attribute a WHERE a.attrelid = m.relation AND a.attname = m.tenant_column),
-                (SELECT min(a.attname::text)::name
-                 FROM pg_policy p
-                 JOIN pg_depend d ON d.classid = 'pg_policy'::regclass AND d.objid = p.oid
-                 JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
-                 WHERE p.polrelid = m.relation AND p.polname = 'eventloom_tenant'),
-                m.tenant_column) AS tenant_column
-FROM eventloom.protected_tables m
-JOIN pg_class c ON c.oid = m.relation;
-
--- The topmost listed table that a table is, or is part of. NULL if it is not protected.
-CREATE OR REPLACE FUNCTION eventloom._protected_root(member regclass) RETURNS regclass
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    WITH RECURSIVE lineage (relation, height) AS (
-        SELECT member::oid, 0
-        UNION
-        SELECT i.inhparent, l.height + 1 FROM pg_inherits i JOIN lineage l ON i.inhrelid = l.relation)
-    SELECT m.relation FROM lineage l JOIN eventloom.protected_tables m ON m.relation = l.relation::regclass
-    ORDER BY l.height DESC LIMIT 1
-$$;
-
 -- Whether the table's policy is as protect_table makes it.
 CREATE OR REPLACE FUNCTION eventloom._has_tenant_policy(relation regclass, tenant_column name) RETURNS boolean
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
@@ -98,6 +74,49 @@ CREATE OR REPLACE FUNCTION eventloom._has_tenant_policy(relation regclass, tenan
           AND pg_get_expr(p.polwithcheck, relation)
               = format('(%s AND eventloom._writable(eventloom.current_tenant()))', c.comparison))
 $$;
+
+-- The topmost protected table that a table is, or is part of. NULL if there is none.
+--
+-- A partial restore or NO INHERIT leaves a table with its policy but not listed, so an intact policy counts too.
+-- Any role can write one, and the owner of a protected table can stop activations and deletions. So it counts only
+-- if the owner could have called protect_table. That is tested first, because reading a policy waits for the table's lock.
+CREATE OR REPLACE FUNCTION eventloom._protected_root(member regclass) RETURNS regclass
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH RECURSIVE lineage (relation, height) AS (
+        SELECT member::oid, 0
+        UNION
+        SELECT i.inhparent, l.height + 1 FROM pg_inherits i JOIN lineage l ON i.inhrelid = l.relation)
+    SELECT l.relation::regclass FROM (SELECT * FROM lineage ORDER BY height DESC OFFSET 0) l
+    WHERE CASE WHEN (SELECT true FROM eventloom.protected_tables m WHERE m.relation = l.relation::regclass) THEN true
+               WHEN (SELECT c.relpersistence <> 't' AND c.relnamespace <> 'eventloom'::regnamespace
+                            AND pg_has_role(c.relowner, 'eventloom_admin', 'USAGE')
+                     FROM pg_class c WHERE c.oid = l.relation)
+               THEN (SELECT eventloom._has_tenant_policy(p.polrelid, a.attname)
+                     FROM pg_policy p
+                     JOIN pg_depend d ON d.classid = 'pg_policy'::regclass AND d.objid = p.oid
+                     JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
+                     WHERE p.polrelid = l.relation AND p.polname = 'eventloom_tenant' LIMIT 1) END
+    ORDER BY l.height DESC LIMIT 1
+$$;
+
+-- The listed tables that still exist, and the topmost protected tables that are not listed.
+-- The column of those, and a renamed one, is found through the policy.
+CREATE OR REPLACE VIEW eventloom._manifest WITH (security_invoker) AS
+SELECT m.relation,
+       coalesce((SELECT a.attname FROM pg_attribute a WHERE a.attrelid = m.relation AND a.attname = m.tenant_column),
+                (SELECT min(a.attname::text)::name
+                 FROM pg_policy p
+                 JOIN pg_depend d ON d.classid = 'pg_policy'::regclass AND d.objid = p.oid
+                 JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
+                 WHERE p.polrelid = m.relation AND p.polname = 'eventloom_tenant'),
+                m.tenant_column) AS tenant_column
+FROM (SELECT l.relation, l.tenant_column FROM eventloom.protected_tables l
+      UNION ALL
+      SELECT p.polrelid::regclass, NULL FROM pg_policy p
+      WHERE p.polname = 'eventloom_tenant'
+        AND CASE WHEN p.polrelid::regclass NOT IN (SELECT l.relation FROM eventloom.protected_tables l)
+                 THEN eventloom._protected_root(p.polrelid) = p.polrelid::regclass END) m
+JOIN pg_class c ON c.oid = m.relation;
 
 -- Lists a table, or with a NULL column unlists it. Only protect.c calls it, once the owner has altered the table.
 CREATE OR REPLACE FUNCTION eventloom._list_table("table" regclass, column_name name, altered boolean) RETURNS void
@@ -164,32 +183,38 @@ $$;
 
 -- Returns whether anything was missing. A table that lacks nothing is not locked, so a rerun waits for no client.
 CREATE OR REPLACE FUNCTION eventloom._add_protection("table" regclass, tenant_column name) RETURNS boolean
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning
-    SET quote_all_identifiers = off AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
 DECLARE
     member record;
     tenant record;
     former_column name;
+    message_level text := current_setting('client_min_messages');
+    replaced text[] := '{}';
     altered boolean := false;
 BEGIN
     PERFORM eventloom._check_root_table("table"), eventloom._check_given(tenant_column, 'tenant_column');
+    SELECT m.tenant_column INTO former_column FROM eventloom._manifest m WHERE m.relation = "table";
     SELECT * INTO tenant FROM eventloom._tenant_column("table", tenant_column);
     IF NOT FOUND THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('%s has no column "%s" that can hold a tenant', "table", tenant_column),
-            HINT = 'Pass as tenant_column a uuid or integer column, or a text column with a deterministic collation.';
+            HINT = CASE WHEN EXISTS (SELECT FROM eventloom._tenant_column("table", former_column))
+                THEN format('It is protected by the column "%s". Pass that as tenant_column.', former_column)
+                ELSE 'Pass as tenant_column a uuid or integer column, or a text column with a deterministic collation.' END;
     END IF;
-    SELECT m.tenant_column INTO former_column FROM eventloom._manifest m WHERE m.relation = "table";
 
     FOR member IN
-        SELECT t.relation, k.takes_default
+        SELECT t.relation, k.takes_default, e.old_default
         FROM eventloom._table_tree("table") WITH ORDINALITY t (relation, n)
         JOIN pg_class c ON c.oid = t.relation
         JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = tenant_column
         LEFT JOIN pg_attrdef d ON d.adrelid = c.oid AND d.adnum = a.attnum,
-        LATERAL (SELECT a.attidentity = '' AND a.attgenerated = '') k (takes_default)
+        pg_get_expr(d.adbin, d.adrelid) e (old_default),
+        LATERAL (SELECT a.attidentity = '' AND a.attgenerated = ''
+                        AND (tenant.base_type IN ('smallint', 'integer', 'bigint')
+                             AND e.old_default ^@ 'nextval(') IS NOT TRUE) k (takes_default)
         WHERE (c.relrowsecurity AND c.relforcerowsecurity AND eventloom._has_tenant_policy(c.oid, tenant_column)
-               AND (NOT k.takes_default OR pg_get_expr(d.adbin, d.adrelid) = tenant.scope)
+               AND (NOT k.takes_default OR e.old_default = tenant.scope)
                AND (SELECT bool_or(p.polpermissive) AND bool_and(p.polname <> 'eventloom_dropped')
                     FROM pg_policy p WHERE p.polrelid = c.oid)) IS NOT TRUE
         ORDER BY t.n
@@ -200,13 +225,21 @@ BEGIN
         IF NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = member.relation AND p.polpermissive) THEN
             EXECUTE format('CREATE POLICY eventloom_rows ON %s USING (true) WITH CHECK (true)', member.relation);
         END IF;
-        EXECUTE format('DROP POLICY IF EXISTS eventloom_tenant ON %1$s; DROP POLICY IF EXISTS eventloom_dropped ON %1$s;
-                        CREATE POLICY eventloom_tenant ON %1$s AS RESTRICTIVE USING (%2$s)
+        SET LOCAL client_min_messages = warning;
+        EXECUTE format('DROP POLICY IF EXISTS eventloom_tenant ON %1$s; DROP POLICY IF EXISTS eventloom_dropped ON %1$s',
+                       member.relation);
+        PERFORM set_config('client_min_messages', message_level, true);
+        EXECUTE format('CREATE POLICY eventloom_tenant ON %1$s AS RESTRICTIVE USING (%2$s)
                         WITH CHECK (%2$s AND eventloom._writable(eventloom.current_tenant()))',
                        member.relation, tenant.comparison);
         PERFORM eventloom._drop_scope_default(member.relation, former_column);
         IF member.takes_default THEN
             EXECUTE format('ALTER TABLE ONLY %s ALTER %I SET DEFAULT %s', member.relation, tenant_column, tenant.scope);
+            IF member.old_default <> tenant.scope AND member.old_default <> ALL (replaced) THEN
+                RAISE NOTICE 'the scope replaces the default % of column "%" of %', member.old_default, tenant_column, member.relation
+                    USING DETAIL = 'eventloom.unprotect_table() does not bring it back.';
+                replaced := replaced || member.old_default;
+            END IF;
         END IF;
         altered := true;
     END LOOP;

@@ -226,6 +226,21 @@ def test_a_detached_partition_is_still_emptied_by_a_deletion(own_shop, how):
     assert own_shop.db.execute("SELECT tenant FROM parts_low") == [("b",)]
 
 
+def test_a_table_that_is_not_listed_is_still_emptied_by_a_deletion(own_shop):
+    own_shop.db.execute("DELETE FROM eventloom.protected_tables")
+    own_shop.conn.execute("""SELECT eventloom.suspend_tenant('a'),
+                                    eventloom.decide_retention('a', 'delete', 'left')""")
+    own_shop.conn.execute("CALL eventloom.delete_tenant('a')")
+    assert own_shop.db.execute("SELECT tenant FROM parts_low") == [("b",)]
+
+
+def test_a_replaced_default_is_named(shop):
+    [notice] = shop.run("""CREATE TABLE public.plans (tenant text DEFAULT 'house');
+                           CREATE TABLE public.old_plans () INHERITS (public.plans);
+                           SELECT eventloom.protect_table('public.plans')""")
+    assert "'house'::text" in notice
+
+
 def test_a_concurrent_detach_that_would_check_one_tenant_is_refused(own_shop):
     own_shop.conn.execute("""ALTER TABLE lines ADD FOREIGN KEY (tenant, order_id) REFERENCES parts;
                              DELETE FROM lines""")

@@ -189,6 +189,42 @@ ALTER TABLE parts ATTACH PARTITION parts_high DEFAULT;
 RESET ROLE;
 SELECT is(outcome('boss', NULL, $$SELECT unprotect_table('parts_high')$$), '22023', 'a part of a protected table stays protected');
 
+-- The policy tells which tables are protected. A restore of one table, or of the schema alone, lists nothing.
+CREATE FUNCTION public.findings(pattern text) RETURNS text LANGUAGE sql AS $$
+    SELECT string_agg(concat_ws(' ', severity, rule, object, fix), ', ') FROM validate_tenancy() WHERE object ~ pattern $$;
+SET ROLE boss;
+CREATE TABLE public.kin (org text);
+CREATE TABLE public.kin_child () INHERITS (kin);
+CREATE TABLE public.kin_grandchild () INHERITS (kin_child);
+SELECT protect_table('kin', 'org');
+ALTER TABLE kin_child NO INHERIT kin;
+RESET ROLE;
+SELECT set_eq($$SELECT relation || ' ' || tenant_column FROM _manifest WHERE relation::text ^@ 'kin'$$,
+              ARRAY['kin org', 'kin_child org'], 'the topmost table with the policy is protected, listed or not');
+SELECT is(findings('kin'), $$warning table_not_listed public.kin_child SELECT eventloom.protect_table('public.kin_child', 'org');$$,
+          'and the validator asks for it to be listed');
+ALTER TABLE kin_child OWNER TO alice;
+ALTER TABLE kin_grandchild OWNER TO alice;
+CREATE UNIQUE INDEX ON kin_child ((1));
+SELECT is_empty($$SELECT 1 FROM _manifest WHERE relation::text ^@ 'kin_'$$, 'an ordinary role''s policy does not count');
+SELECT is(findings('kin_child'), 'warning table_not_listed public.kin_child', 'and is no more than a warning');
+DROP TABLE kin_child CASCADE;
+
+CREATE TABLE public.kin_copy (LIKE kin INCLUDING ALL);
+SELECT 'kin'::regclass::oid AS dropped \gset
+DROP TABLE kin;
+SELECT is_empty('SELECT 1 FROM protected_tables WHERE relation::oid = ' || :dropped, 'a dropped table leaves the list');
+SELECT is(findings('kin'), $$warning table_not_protected public.kin_copy SELECT eventloom.protect_table('public.kin_copy', 'org');$$,
+          'a copy is found by its default');
+
+CREATE TABLE public.orgs (id serial);
+SELECT protect_table('orgs', 'id');
+SELECT throws_ok($$DO 'DECLARE hint text; BEGIN PERFORM protect_table(''orgs''); EXCEPTION WHEN invalid_parameter_value THEN
+                       GET STACKED DIAGNOSTICS hint = pg_exception_hint; RAISE ''%'', hint; END'$$,
+                 'P0001', 'It is protected by the column "id". Pass that as tenant_column.', 'the hint names the column on record');
+SELECT unprotect_table('orgs');
+SELECT is(outcome(NULL, NULL, 'INSERT INTO orgs DEFAULT VALUES RETURNING id'), '1', 'a serial column keeps its sequence');
+
 CREATE TABLE public.foreign_table (tenant text);
 CREATE TABLE public.numbered (tenant numeric);
 CREATE VIEW public.just_a_view AS SELECT 'a' AS tenant;
