@@ -27,7 +27,10 @@ $$;
 -- What a tenant column is compared with, and as which type. No row if it cannot hold a tenant.
 CREATE OR REPLACE FUNCTION eventloom._tenant_column(relation regclass, column_name name)
     RETURNS TABLE (base_type regtype, scope text, comparison text)
-    LANGUAGE sql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+    LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+    SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
     SELECT k.base_type, k.scope,
            format(CASE WHEN a.atttypid = k.base_type THEN '(%1$I = %3$s)' ELSE '((%I)::%s = %s)' END,
                   a.attname, k.base_type, k.scope)
@@ -41,7 +44,8 @@ CREATE OR REPLACE FUNCTION eventloom._tenant_column(relation regclass, column_na
                  ('bigint', 'bigint', 'eventloom._current_tenant_bigint()')) k (type, base_type, scope)
       ON k.type IN (t.oid, t.typbasetype)
     WHERE a.attrelid = relation AND a.attname = column_name
-      AND NOT EXISTS (SELECT FROM pg_collation c WHERE c.oid = a.attcollation AND NOT c.collisdeterministic)
+      AND NOT EXISTS (SELECT FROM pg_collation c WHERE c.oid = a.attcollation AND NOT c.collisdeterministic);
+END
 $$;
 
 -- A condition that selects the rows of the tenant named $1, and none if the column cannot hold that name.
@@ -64,15 +68,19 @@ END
 $$;
 
 -- Whether the table's policy is as protect_table makes it.
+-- This and _tenant_column run once for each table, so they are in PL/pgSQL, which keeps their plans.
 CREATE OR REPLACE FUNCTION eventloom._has_tenant_policy(relation regclass, tenant_column name) RETURNS boolean
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
-    SELECT EXISTS (
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+    SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN EXISTS (
         SELECT FROM pg_policy p, eventloom._tenant_column(relation, tenant_column) c
         WHERE p.polrelid = relation AND p.polname = 'eventloom_tenant'
           AND p.polcmd = '*' AND NOT p.polpermissive AND p.polroles = '{0}'
           AND pg_get_expr(p.polqual, relation) = c.comparison
           AND pg_get_expr(p.polwithcheck, relation)
-              = format('(%s AND eventloom._writable(eventloom.current_tenant()))', c.comparison))
+              = format('(%s AND eventloom._writable(eventloom.current_tenant()))', c.comparison));
+END
 $$;
 
 -- The topmost protected table that a table is, or is part of. NULL if there is none.
@@ -189,7 +197,7 @@ DECLARE
     tenant record;
     former_column name;
     message_level text := current_setting('client_min_messages');
-    replaced text[] := '{}';
+    replaced text[] := ARRAY[]::text[];
     altered boolean := false;
 BEGIN
     PERFORM eventloom._check_root_table("table"), eventloom._check_given(tenant_column, 'tenant_column');
