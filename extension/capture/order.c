@@ -164,6 +164,8 @@ order_admit(const Capture *capture, const text *tenant, const text *stream, Heap
 	StreamState *state =
 		find_stream(add_to_hash(add_to_hash(capture->trigger, tenant), stream), &known);
 
+	if (old_row == NULL && new_row == NULL)
+		elog(ERROR, "a captured change has no row");
 	if (known ? !follows(state, old_row, new_row)
 			  : old_row == NULL && took_key_in_use(capture->table, new_row))
 		ereport(ERROR,

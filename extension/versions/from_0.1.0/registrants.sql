@@ -1,6 +1,5 @@
--- Pins the registrants of 0.1.0, once the privileges are set.
--- The server records a script's grants as the extension's own, and
--- every later dump would name those roles, even once they are gone. So that record is put back.
+-- Pins the registrants of 0.1.0, once the privileges are set. The server records a script's grants as the
+-- extension's own, and every later dump would name those roles, even once they are gone. So that record is put back.
 DO $$
 DECLARE
     pin pg_catalog.oid := 'eventloom._registered_a_projection()'::pg_catalog.regprocedure;

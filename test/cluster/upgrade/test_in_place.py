@@ -8,6 +8,8 @@ from . import old_store, user_objects
 from .old_store import Original
 from .versions import catalog, require_same_lines, update, version
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def store(old_server):
@@ -24,7 +26,6 @@ def test_the_update_keeps_everything(store):
     user_objects.check_additions_to_our_tables(store)
 
 
-@pytest.mark.slow
 def test_the_release_reads_what_the_new_library_writes_before_the_update(store):
     old = store.connect("clerk")
     old.execute("SELECT eventloom.head_offset()")
@@ -36,7 +37,6 @@ def test_the_release_reads_what_the_new_library_writes_before_the_update(store):
         assert old.execute(query).fetchall() == store.execute(query, user="clerk"), query
 
 
-@pytest.mark.slow
 def test_a_session_with_the_old_library_cannot_update(store):
     old = store.connect(options="-c eventloom.tenant=acme")
     old.execute("SELECT eventloom.head_offset()")
@@ -51,7 +51,6 @@ def test_a_session_with_the_old_library_cannot_update(store):
     update(store)
 
 
-@pytest.mark.slow
 def test_a_standby_serves_before_and_after_the_update(store):
     primary = store.server
     copy, original = Database(primary.standby(), store.name), Original.of(store)
@@ -70,7 +69,6 @@ def test_a_standby_serves_before_and_after_the_update(store):
     old_store.check_writes(copy)
 
 
-@pytest.mark.slow
 def test_workers_serve_before_and_after_the_update(store):
     def append_and_wait():
         """Nothing else runs the projections."""
