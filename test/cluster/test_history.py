@@ -17,12 +17,14 @@ from history.records import Outcome, Progress
 
 SEED = os.environ.get("SEED", "1")
 SETTINGS = {"flush_delay": faults.FLUSH_DELAY, "shared_preload_libraries": "eventloom"}
+# test_crash has the quick tests of crashes.
+pytestmark = pytest.mark.slow
+
 CRASHES = [faults.crash_during_a_stalled_flush, faults.crash, faults.crash_one_backend]
 CONSUMED = "SELECT max(checkpoint) FROM eventloom.projection_status WHERE name = 'outbox'"
 INLINED = "SELECT count(*) FROM inlined"
 
-each_group_commit = pytest.mark.parametrize("group_commit", [
-    "auto", *(pytest.param(setting, marks=pytest.mark.slow) for setting in ("always", "off"))])
+each_group_commit = pytest.mark.parametrize("group_commit", ["auto", "always", "off"])
 
 
 def settings(group_commit):
@@ -55,7 +57,6 @@ def test_crashes(make_server, soak, report, group_commit):
     survive(campaign, CRASHES * (23 if soak else 1), report)
 
 
-@pytest.mark.slow
 @each_group_commit
 def test_failovers(make_server, soak, report, group_commit):
     campaign = Campaign(make_server(**settings(group_commit)), f"{SEED} {group_commit}", True)
@@ -69,7 +70,6 @@ def disk():
         yield path or pytest.skip("this user may not mount a tmpfs")
 
 
-@pytest.mark.slow
 @each_group_commit
 def test_a_full_disk(disk, make_server, soak, report, group_commit):
     server = make_server(start=False, wal_keep_size=0, min_wal_size="32MB", max_wal_size="32MB",
