@@ -61,8 +61,11 @@ def test_a_careless_routine_would_be_seen(watched):
         conn.execute("INSERT INTO pg_temp.pending VALUES (1); SET TRANSACTION READ ONLY")
         conn.execute("SELECT wires.careless()")
     run(db, "DROP FUNCTION wires.careless")
-    assert set(watch.borrowed()) >= {Sighting("function", "reader", "postgres"),
-                                     Sighting("temporary_trigger", "reader", "postgres")}
+    seen = set(watch.borrowed())
+    assert Sighting("function", "reader", "postgres") in seen
+    # From 18 on, the server itself runs a deferred trigger as the role that queued it.
+    assert (Sighting("temporary_trigger", "reader", "postgres") in seen) == (
+        db.server.installation.major < 18)
 
 
 def test_a_table_s_code_runs_as_whoever_writes_to_it_as_in_plain_postgresql(watched):

@@ -45,7 +45,10 @@ def test_a_dump_of_an_updated_store_is_restored(old_server, make_server, tmp_pat
     original, schema = Original.of(db), dumped_schema(db)
     release.install_checkout_over(old_server.installation)
     update(db)
-    require_same_lines(dumped_schema(db), schema)
+    updated = dumped_schema(db)
+    # The update's one grant, which keeps the projections' role from being dropped.
+    updated.remove("GRANT ALL ON FUNCTION eventloom._registered_a_projection() TO operator;")
+    require_same_lines(updated, schema)
     copy = restore(db, make_server(), tmp_path / "dump")
     original.check_reads(copy)
     old_store.check_writes(copy)
