@@ -24,7 +24,8 @@ BEGIN
         data_loads[lightest] := data_loads[lightest] + next.data_share;
         write_loads[lightest] := write_loads[lightest] + next.write_share;
         members[lightest] := members[lightest] + 1;
-        INSERT INTO eventloom.shard_plan VALUES (next.tenant, lightest, next.data_share, next.write_share);
+        -- The conflict can only be with a plan that the snapshot hides, which this turns into 40001.
+        INSERT INTO eventloom.shard_plan VALUES (next.tenant, lightest, next.data_share, next.write_share) ON CONFLICT DO NOTHING;
     END LOOP;
 END
 $$;
@@ -73,7 +74,7 @@ BEGIN
     END IF;
 
     DELETE FROM eventloom.shard_report;
-    INSERT INTO eventloom.shard_report SELECT report.*;
+    INSERT INTO eventloom.shard_report SELECT report.* ON CONFLICT DO NOTHING;
     PERFORM eventloom._audit('shard_readiness', NULL, jsonb_build_object('shards', shards, 'verdict', report.verdict));
     RETURN report;
 END

@@ -214,3 +214,12 @@ def test_the_exporter_serves_the_metrics(store, server):
     assert sorted(float(value) for _, _, value in series) == sorted(expected.values())
     assert [(name, value) for name, labels, value in series if 'state="active"' in labels] == [
         ("tenants", "2")]
+
+
+def test_a_readiness_report_on_an_old_snapshot_is_a_serialization_failure(db):
+    db.execute("SELECT eventloom.create_tenant('default')")
+    late = db.connect(db.create_role("eventloom_admin"))
+    late.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")
+    db.execute("SELECT eventloom.shard_readiness(1)")
+    with raises_sqlstate("40001"):
+        late.execute("SELECT eventloom.shard_readiness(2)")

@@ -1,9 +1,9 @@
 """ALTER EXTENSION eventloom UPDATE from the last release, on 10 million events and on 10,000.
 
-Each trial updates a copy of the store, in a session that has just connected, and commits.
+Each trial updates the store in a session that has just connected, and rolls back: a copy of the
+larger store would take too much disk.
 """
 
-import dataclasses
 import time
 from functools import partial
 from typing import Iterator
@@ -13,34 +13,42 @@ from harness import HarnessError, Server, release
 from ..figures import Figure, at_most
 from ..session import SETTINGS, Bench
 from ..stores import Eventloom
-from ..workloads import filled
 
 VERSION = "SELECT extversion FROM pg_extension WHERE extname = 'eventloom'"
 
 
-def milliseconds(template: Eventloom) -> float:
-    database = template.clone().database
-    conn = database.connect()
-    start = time.perf_counter()
-    conn.execute("ALTER EXTENSION eventloom UPDATE")
-    seconds = time.perf_counter() - start
-    if not template.database.value(VERSION) == release.VERSION != database.value(VERSION):
-        raise HarnessError(f"the store was not updated from {release.VERSION}")
-    database.drop()
+def filled(server: Server, events: int) -> Eventloom:
+    """Streams of 1,000 small events, with no append ids, so that ten million fit in 3 GB."""
+    store = Eventloom(server)
+    store.create_tenants(["tenant0"])
+    store.database.execute(f"""
+        SELECT count(*) FROM generate_series(1, {-(-events // 1000)}) i,
+            (SELECT jsonb_agg('{{"type": "T"}}'::jsonb) FROM generate_series(1, 1000)) b (batch),
+            eventloom.append(eventloom.set_tenant('tenant0'), 's' || i, 0, NULL, batch)""")
+    return store
+
+
+def milliseconds(store: Eventloom) -> float:
+    with store.database.connect() as conn, conn.transaction(force_rollback=True):
+        start = time.perf_counter()
+        conn.execute("ALTER EXTENSION eventloom UPDATE")
+        seconds = time.perf_counter() - start
+        if conn.execute(VERSION).fetchone() == (release.VERSION,):
+            raise HarnessError(f"the store was not updated from {release.VERSION}")
     return 1000 * seconds
 
 
 def run(bench: Bench) -> Iterator[Figure]:
-    small = bench.scaled(10_000, minimum=100)
+    small = bench.scaled(10_000, minimum=1000)
     large = bench.scaled(10_000_000, minimum=10 * small)
-    with Server(release.install_release(), **SETTINGS) as server:
+    with Server(release.install_release(), **{**SETTINGS, "max_wal_size": "1GB"}) as server:
         # Later databases are copies of this one's template, so they have the release's schema.
         server.create_database().drop()
         release.install_checkout_over(server.installation)
-        own = dataclasses.replace(bench, server=server)
-        times = bench.interleave({
-            f"{events:,} events": partial(milliseconds, filled(own, Eventloom, events))
-            for events in (large, small)})
+        trials = {f"{events:,} events": partial(milliseconds, filled(server, events))
+                  for events in (large, small)}
+        server.postgres.execute("CHECKPOINT")
+        times = bench.interleave(trials)
         if faults := server.take_faults():
             raise HarnessError("\n".join(faults))
     yield Figure(f"Update from {release.VERSION}", "ms", times,

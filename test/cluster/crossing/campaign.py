@@ -41,10 +41,12 @@ class Campaign:
         self._steps, self._weights = steps, [step.weight for step in steps]
 
     def run(self, steps):
-        """A whole round. It goes on for a while if a rare step has yet to succeed."""
+        """A whole round. If a rare step has yet to succeed, it goes on and favours that one."""
         with self._explained():
             self.take(steps)
             while (missing := self.never_succeeded()) and self.taken < steps + 5000:
+                self._weights = [step.weight * (30 if step.name in missing else 1)
+                                 for step in self._steps]
                 self.take(STEPS_BETWEEN_SWEEPS)
             if missing:
                 raise Broken("everything_succeeds", missing)
