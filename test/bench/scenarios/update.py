@@ -6,7 +6,7 @@ larger store would take too much disk.
 
 import time
 from functools import partial
-from typing import Iterator
+from typing import Any, Iterator
 
 from harness import HarnessError, Server, release
 
@@ -41,7 +41,8 @@ def milliseconds(store: Eventloom) -> float:
 def run(bench: Bench) -> Iterator[Figure]:
     small = bench.scaled(10_000, minimum=1000)
     large = bench.scaled(10_000_000, minimum=10 * small)
-    with Server(release.install_release(), **{**SETTINGS, "max_wal_size": "1GB"}) as server:
+    settings: dict[str, Any] = {**SETTINGS, "max_wal_size": "1GB"}
+    with Server(release.install_release(), **settings) as server:
         # Later databases are copies of this one's template, so they have the release's schema.
         server.create_database().drop()
         release.install_checkout_over(server.installation)
