@@ -34,7 +34,7 @@ $$;
 -- Which of these tables, and of the partitions and children that they have just gained, are protected but exposed.
 CREATE OR REPLACE FUNCTION eventloom._exposures(tables regclass[])
     RETURNS TABLE (relation regclass, tenant_column name, reason text)
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
     WITH touched (relation) AS (
         SELECT unnest(tables)
         UNION
@@ -53,7 +53,8 @@ CREATE OR REPLACE FUNCTION eventloom._exposures(tables regclass[])
         FROM touched t
         JOIN pg_class c ON c.oid = t.relation
         CROSS JOIN eventloom._protected_root(t.relation) root
-        JOIN eventloom._manifest m ON m.relation = root)
+        -- OFFSET keeps this a look-up of one table, where a join could read the whole manifest.
+        CROSS JOIN LATERAL (SELECT m.tenant_column FROM eventloom._manifest m WHERE m.relation = root OFFSET 0) m)
     SELECT * FROM judged WHERE reason IS NOT NULL ORDER BY relation
 $$;
 

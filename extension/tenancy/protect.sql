@@ -122,7 +122,7 @@ FROM (SELECT l.relation, l.tenant_column FROM eventloom.protected_tables l
       UNION ALL
       SELECT p.polrelid::regclass, NULL FROM pg_policy p
       WHERE p.polname = 'eventloom_tenant'
-        AND CASE WHEN p.polrelid::regclass NOT IN (SELECT l.relation FROM eventloom.protected_tables l)
+        AND CASE WHEN (SELECT true FROM eventloom.protected_tables l WHERE l.relation = p.polrelid::regclass) IS NULL
                  THEN eventloom._protected_root(p.polrelid) = p.polrelid::regclass END) m
 JOIN pg_class c ON c.oid = m.relation;
 
