@@ -22,6 +22,7 @@
 #include "tenancy/foreign_keys.h"
 #include "tenancy/grants.h"
 #include "tenancy/scope.h"
+#include "tenancy/trigger_guard.h"
 #include "tenancy/write_intent.h"
 
 #define TENANT_SETTING "eventloom.tenant"
@@ -307,6 +308,9 @@ scope_require_writable(const text *tenant)
 {
 	TenantState state = write_intent_declare(tenant);
 
+	/* The triggers that a deletion fires may still change the tenant's rows. */
+	if (trigger_guard_is_deleting(tenant))
+		return;
 	if (state != TENANT_UNKNOWN || scope_is_multi_tenant() || !name_is(tenant, DEFAULT_TENANT))
 		states_require(tenant, state, ACTION_WRITE);
 }

@@ -28,6 +28,7 @@
 #include "base/name.h"
 #include "base/sqlstate.h"
 #include "tenancy/grants.h"
+#include "tenancy/protect.h"
 #include "tenancy/trigger_guard.h"
 
 static TriggerGuard *active;
@@ -53,7 +54,7 @@ has_tenant_policy(Relation table)
 
 	if (table->rd_rsdesc != NULL)
 		foreach(cell, table->rd_rsdesc->policies)
-			if (strcmp(((RowSecurityPolicy *) lfirst(cell))->policy_name, "eventloom_tenant") == 0)
+			if (strcmp(((RowSecurityPolicy *) lfirst(cell))->policy_name, TENANT_POLICY) == 0)
 				return true;
 	return false;
 }

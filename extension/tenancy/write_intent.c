@@ -21,7 +21,6 @@
 #include "base/call.h"
 #include "base/name.h"
 #include "store/catalog.h"
-#include "tenancy/trigger_guard.h"
 #include "tenancy/write_intent.h"
 
 PG_FUNCTION_INFO_V1(eventloom_await_writers);
@@ -96,7 +95,7 @@ write_intent_declare(const text *tenant)
 	LOCKTAG tag = choose_lock(tenant);
 
 	(void) LockAcquire(&tag, ShareLock, false, false);
-	return trigger_guard_is_deleting(tenant) ? TENANT_SUSPENDED : tenants_state(tenant);
+	return tenants_state(tenant);
 }
 
 static void
