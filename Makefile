@@ -17,12 +17,14 @@ SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle retention policie
 SOURCES += $(addprefix log/, types tables append read snapshots erase)
 SOURCES += $(addprefix projections/, tables status checkpoints registrants administration steering runners consumers)
 SOURCES += capture/capture
-SOURCES += $(addprefix transfer/, tables import_events deletion export_format export import_tenant router_protocol moves)
-SOURCES += $(addprefix admin/, tables monitoring blockers shard_readiness guarded_tables)
+SOURCES += $(addprefix transfer/, tables import_events deletion rows export_format export import_tenant restore_tenant)
+SOURCES += $(addprefix transfer/, router_protocol move_records move_replication moves)
+SOURCES += $(addprefix admin/, tables move_status monitoring blockers shard_readiness guarded_tables)
 SOURCES += $(addprefix admin/, key_findings table_findings detour_findings role_findings)
 SOURCES += $(addprefix admin/, handler_findings capture_findings log_findings validator activation)
 SOURCES += tenancy/ddl_guard
 SOURCES += $(addprefix install/, retired policies grants)
+SOURCES += $(patsubst $(root)/extension/%.sql,%,$(wildcard $(root)/extension/install/new_*.sql))
 
 # The update runs them again, but for those that make what 0.1.0 has already.
 MADE_BY_0_1_0 = install/preamble base/schema_check install/roles %/types %/tables

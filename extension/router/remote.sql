@@ -98,7 +98,7 @@ $$;
 
 -- The protocols that this router can speak: see eventloom._router_protocols().
 CREATE OR REPLACE FUNCTION eventloom_router._protocols() RETURNS int4range
-    LANGUAGE sql IMMUTABLE RETURN pg_catalog.int4range(1, 1, '[]');
+    LANGUAGE sql IMMUTABLE RETURN pg_catalog.int4range(1, 2, '[]');
 
 -- A command that fails in a database that serves none of them.
 CREATE OR REPLACE FUNCTION eventloom_router._protocol_check() RETURNS text

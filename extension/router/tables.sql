@@ -42,14 +42,18 @@ CREATE TABLE eventloom_router.moves (
     source               text COLLATE "C" NOT NULL,
     target               text COLLATE "C" NOT NULL,
     phase                text NOT NULL DEFAULT 'preparing' CHECK (phase IN (
-                             'preparing', 'clearing', 'events', 'snapshots', 'catching_up', 'switching', 'activating')),
+                             'preparing', 'clearing', 'events', 'snapshots', 'catching_up', 'switching', 'activating',
+                             'publishing', 'subscribing', 'copying', 'finishing', 'refused')),
     copied               bigint NOT NULL DEFAULT 0,
     lag                  bigint,
     last_snapshot        text COLLATE "C" NOT NULL DEFAULT '',
     tenant_state         text,
-    started_at           timestamptz NOT NULL DEFAULT now()
+    started_at           timestamptz NOT NULL DEFAULT now(),
+    move_id              uuid,
+    progress             jsonb NOT NULL DEFAULT '{}'
 );
 COMMENT ON TABLE eventloom_router.moves IS 'The moves that are under way or were interrupted.';
+COMMENT ON COLUMN eventloom_router.moves.move_id IS 'As in eventloom.tenant_moves of both databases. NULL if 0.1.0 began the move.';
 SELECT pg_extension_config_dump('eventloom_router.moves', '');
 
 CREATE TABLE eventloom_router.old_copies (
@@ -63,7 +67,8 @@ SELECT pg_extension_config_dump('eventloom_router.old_copies', '');
 CREATE TABLE eventloom_router.migrations (
     name       text COLLATE "C" PRIMARY KEY,
     position   integer NOT NULL UNIQUE,
-    statements text NOT NULL
+    statements text NOT NULL,
+    options    jsonb NOT NULL DEFAULT '{}'
 );
 COMMENT ON TABLE eventloom_router.migrations IS 'The migrations, in the order in which every database gets them.';
 SELECT pg_extension_config_dump('eventloom_router.migrations', '');

@@ -19,12 +19,15 @@ FROM (VALUES
     ('tenant_grants',       'administrative', '(tenant, role)',                   true,  NULL),
     ('retention_decisions', 'administrative', '(tenant)',                         false, NULL),
     ('audit',               'administrative', NULL,                               false, NULL),
+    ('tenant_moves',        'administrative', '(tenant)',                         false, NULL),
+    ('move_markers',        'administrative', '(tenant)',                         true,  NULL),
     ('shard_plan',          'administrative', '(tenant)',                         true,  NULL),
     ('shard_report',        'administrative', '(shards)',                         false, NULL),
     ('store',               'shared',         '(singleton)',                      false, NULL),
     ('protected_tables',    'shared',         '(relation)',                       false, NULL),
     ('global_keys',         'shared',         '(relation, key)',                  false, NULL),
     ('projections',         'shared',         '(name, version)',                  false, NULL),
+    ('widened_identities',  'shared',         '(relation)',                       false, NULL),
     ('migrations',          'shared',         '(name)',                           false, NULL)
 ) t (name, kind, key, deleted, record_kind);
 

@@ -3,7 +3,7 @@
 -- The internal functions that a router calls are its protocol. This is the range of protocols that are served here;
 -- 0.1.0 lacks the function and serves 1. Add a number when routers start to need something new.
 CREATE OR REPLACE FUNCTION eventloom._router_protocols() RETURNS int4range
-    LANGUAGE sql IMMUTABLE RETURN int4range(1, 1, '[]');
+    LANGUAGE sql IMMUTABLE RETURN int4range(1, 2, '[]');
 
 -- Line endings and a closing semicolon do not make it another migration.
 CREATE OR REPLACE FUNCTION eventloom._migration_digest(statements text) RETURNS bytea

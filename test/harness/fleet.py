@@ -16,6 +16,11 @@ PASSWORDS = {ADMINISTRATOR: r"ad min's \pass", SERVICE: r"ser vice's \pass"}
 # An ordinary role on each target server, for the tables and projections that migrations create.
 OWNER = "schema_owner"
 
+# Moves use logical replication. PostgreSQL 15 starts one subscription in each retry interval.
+REPLICATING: dict[str, Any] = {
+    "wal_level": "logical", "max_wal_senders": 10, "max_replication_slots": 10,
+    "wal_retrieve_retry_interval": "50ms"}
+
 
 def as_owner(statements: str) -> str:
     """A migration that runs the statements as that role."""
@@ -28,7 +33,7 @@ def router_is_available() -> bool:
 
 def target_server(**settings: Any) -> Server:
     """A server that asks the router's two roles for their passwords on its loopback port."""
-    server = Server(start=False, **settings)
+    server = Server(start=False, **{**REPLICATING, **settings})
     rules = server.data / "pg_hba.conf"
     rules.write_text(f"host all {ADMINISTRATOR},{SERVICE} 127.0.0.1/32 scram-sha-256\n"
                      + rules.read_text())

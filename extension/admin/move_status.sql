@@ -1,0 +1,1 @@
+-- The moves that are under way here.

@@ -1,0 +1,1 @@
+-- What the databases say of a tenant. Nothing is dropped, opened or created without asking them.

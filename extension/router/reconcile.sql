@@ -1,0 +1,1 @@
+-- Rebuilding the router's records from the servers.

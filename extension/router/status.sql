@@ -1,0 +1,1 @@
+-- Where tenants are, and how their databases are doing.

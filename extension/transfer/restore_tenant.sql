@@ -1,0 +1,1 @@
+-- Replacing a tenant with an export of it.

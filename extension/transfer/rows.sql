@@ -1,0 +1,1 @@
+-- One tenant's rows of any table, for moves and backups.
