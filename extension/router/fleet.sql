@@ -39,3 +39,22 @@ END
 $$;
 COMMENT ON PROCEDURE eventloom_router.spread_tenants IS
     'Moves a shard''s tenants as its readiness report planned, over shards that may include itself. It can be run again.';
+
+CREATE OR REPLACE FUNCTION eventloom_router._is_draining(shard text) RETURNS boolean
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT EXISTS (SELECT FROM eventloom_router.draining_shards d WHERE d.shard = _is_draining.shard)
+$$;
+
+-- For whoever is about to send a tenant to a shard. Until that commits, the shard can be neither drained nor removed.
+CREATE OR REPLACE FUNCTION eventloom_router._require_open_shard(shard text) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM FROM eventloom_router.databases d WHERE d.database = shard FOR KEY SHARE;
+    IF eventloom_router._is_draining(eventloom_router._require_shard(shard)) THEN
+        RAISE SQLSTATE 'LM009' USING
+            MESSAGE = format('shard "%s" is being drained, and takes no tenants', shard),
+            HINT = 'Use another shard, or call eventloom_router.cancel_drain().';
+    END IF;
+    RETURN shard;
+END
+$$;

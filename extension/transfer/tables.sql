@@ -15,7 +15,10 @@ SELECT pg_extension_config_dump('eventloom.imported_positions', '');
 CREATE TABLE eventloom.migrations (
     name       text COLLATE "C" PRIMARY KEY,
     digest     bytea,
-    applied_at timestamptz NOT NULL DEFAULT now()
+    applied_at timestamptz NOT NULL DEFAULT now(),
+    statements text,
+    options    jsonb
 );
 COMMENT ON TABLE eventloom.migrations IS 'The migrations that eventloom_router has applied to this database.';
+COMMENT ON COLUMN eventloom.migrations.statements IS 'With options, what a lost router is rebuilt from. NULL if 0.1.0 recorded it.';
 SELECT pg_extension_config_dump('eventloom.migrations', '');

@@ -1,5 +1,9 @@
 -- The changes to what 0.1.0 created. None may read or rewrite the events.
 
+-- This waits for a running dump, so it comes before the locks that others would queue behind.
+ALTER TABLE eventloom.migrations ADD statements text, ADD options jsonb;
+COMMENT ON COLUMN eventloom.migrations.statements IS 'With options, what a lost router is rebuilt from. NULL if 0.1.0 recorded it.';
+
 -- The two tables get an index and a trigger. Their locks stop neither appends nor reads.
 SELECT eventloom._lock_for_update('eventloom', '{eventloom.tenants, eventloom.projections}');
 

@@ -1,0 +1,9 @@
+-- The shards that are being emptied, and the privileges for running a fleet.
+
+CREATE TABLE eventloom_router.draining_shards (
+    shard text COLLATE "C" PRIMARY KEY
+);
+COMMENT ON TABLE eventloom_router.draining_shards IS 'The shards that take no more tenants.';
+SELECT pg_extension_config_dump('eventloom_router.draining_shards', '');
+
+GRANT SELECT ON eventloom_router.draining_shards TO eventloom_admin;
