@@ -27,7 +27,7 @@
 #include "base/sqlstate.h"
 #include "store/catalog.h"
 #include "store/privileged.h"
-#include "tenancy/run_as.h"
+#include "tenancy/as_owner.h"
 #include "tenancy/scope.h"
 #include "tenancy/trigger_guard.h"
 
@@ -56,6 +56,18 @@ lift_policies(bool lifted)
 										: context & ~SECURITY_NOFORCE_RLS);
 }
 
+SPIPlanPtr
+as_owner_prepare(const char *query, bool has_tenant)
+{
+	Oid type = TEXTOID;
+	SPIPlanPtr plan;
+
+	lift_policies(true);
+	plan = SPI_prepare(query, has_tenant ? 1 : 0, &type);
+	lift_policies(false);
+	return plan;
+}
+
 static bool
 fires_rules(SPIPlanPtr plan)
 {
@@ -79,11 +91,7 @@ execute_query(void *state)
 	int count = statement->tenant != NULL ? 1 : 0;
 	Datum argument = PointerGetDatum(statement->tenant);
 	Oid type = TEXTOID;
-	SPIPlanPtr plan;
-
-	lift_policies(true);
-	plan = SPI_prepare(statement->query, count, &type);
-	lift_policies(false);
+	SPIPlanPtr plan = as_owner_prepare(statement->query, count > 0);
 
 	/* The action of a rule is prepared with the query, and must be bound as a trigger is. */
 	if (fires_rules(plan))
@@ -147,6 +155,15 @@ path_for_triggers(Relation table)
 					with_common ? "public, " : "");
 }
 
+RunAs
+as_owner_begin(Relation table, const text *tenant)
+{
+	/* An earlier cascade in this session may have left a trigger's plan without the policy. */
+	if (table->rd_rel->relhastriggers || table->rd_rel->relhassubclass)
+		ResetPlanCache();
+	return run_as_begin(table->rd_rel->relowner, tenant, path_for_triggers(table));
+}
+
 static List *
 list_of_tables(Datum array)
 {
@@ -175,11 +192,7 @@ eventloom_execute_as_owner(PG_FUNCTION_ARGS)
 	if (guard.knows_tables)
 		guard.unfinished_tables = list_of_tables(PG_GETARG_DATUM(3));
 	table = relation_open(PG_GETARG_OID(0), RowExclusiveLock);
-
-	/* An earlier cascade in this session may have left a trigger's plan without the policy. */
-	if (table->rd_rel->relhastriggers || table->rd_rel->relhassubclass)
-		ResetPlanCache();
-	previous = run_as_begin(table->rd_rel->relowner, statement.tenant, path_for_triggers(table));
+	previous = as_owner_begin(table, statement.tenant);
 	relation_close(table, NoLock);
 
 	SPI_connect();

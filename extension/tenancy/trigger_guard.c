@@ -126,6 +126,9 @@ is_users_trigger(const Trigger *trigger)
 {
 	Oid schema = get_func_namespace(trigger->tgfoid);
 
+	if (trigger->tgenabled == TRIGGER_FIRES_ON_ORIGIN &&
+		SessionReplicationRole == SESSION_REPLICATION_ROLE_REPLICA)
+		return false;
 	return trigger->tgenabled != TRIGGER_DISABLED && schema != PG_CATALOG_NAMESPACE &&
 		   !is_ours(schema);
 }
