@@ -7,3 +7,6 @@ COMMENT ON TABLE eventloom_router.draining_shards IS 'The shards that take no mo
 SELECT pg_extension_config_dump('eventloom_router.draining_shards', '');
 
 GRANT SELECT ON eventloom_router.draining_shards TO eventloom_admin;
+GRANT SELECT ON eventloom_router.database_status, eventloom_router.move_status TO eventloom_admin;
+GRANT EXECUTE ON FUNCTION eventloom_router._database_status, eventloom_router._move_status TO eventloom_admin;
+GRANT EXECUTE ON FUNCTION eventloom_router.locate TO eventloom_reader;

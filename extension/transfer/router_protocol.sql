@@ -20,12 +20,16 @@ BEGIN
         RETURN true;
     ELSIF EXISTS (SELECT FROM eventloom.migrations m
                   WHERE m.name OPERATOR(pg_catalog.=) _apply_migration.name
-                    AND m.digest OPERATOR(pg_catalog.<>) eventloom._migration_digest(statements)) THEN
+                    AND m.digest OPERATOR(pg_catalog.<>) eventloom._migration_digest(_apply_migration.statements)) THEN
         RAISE duplicate_object USING MESSAGE = pg_catalog.format('migration "%s" has been applied with other statements', name);
     END IF;
     RETURN false;
 END
 $$;
+
+-- Runs a migration's statements as a role that they cannot leave.
+CREATE OR REPLACE FUNCTION eventloom._run_migration(role text, search_path text, statements text) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_run_migration';
 
 -- Gives the role that routed calls arrive as what they need: the router has checked its callers.
 CREATE OR REPLACE FUNCTION eventloom._enrol_router(role name) RETURNS void
