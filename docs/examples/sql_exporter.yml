@@ -43,3 +43,10 @@ jobs:
         query: |
           SELECT name, value FROM eventloom.metrics
           WHERE name IN ('projections', 'projection_lag', 'projection_max_lag', 'checkpoints_paused', 'checkpoints_retrying')
+
+      - name: eventloom_moves
+        help: Stalled moves, and the bytes of WAL that the slots of moves hold.
+        labels: [name]
+        values: [value]
+        query: |
+          SELECT name, value FROM eventloom.metrics WHERE name IN ('moves_stalled', 'move_wal_bytes_held')

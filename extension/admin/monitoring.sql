@@ -25,6 +25,12 @@ CREATE OR REPLACE FUNCTION eventloom._metrics() RETURNS TABLE (name text, value 
           FROM eventloom._progress p) totals,
     LATERAL (VALUES ('checkpoints_paused', paused), ('checkpoints_retrying', retrying),
                     ('projection_lag', lag), ('projection_max_lag', max_lag)) m
+    UNION ALL
+    -- Slots share the WAL, so the one that is furthest behind decides.
+    SELECT m.*
+    FROM (SELECT count(*) FILTER (WHERE s.stalled) AS stalled, coalesce(max(s.wal_bytes), 0) AS held
+          FROM eventloom._move_status() s) totals,
+    LATERAL (VALUES ('moves_stalled', stalled), ('move_wal_bytes_held', held)) m
 $$;
 
 CREATE OR REPLACE VIEW eventloom.metrics WITH (security_invoker) AS SELECT * FROM eventloom._metrics();

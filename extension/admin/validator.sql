@@ -18,7 +18,8 @@ CREATE OR REPLACE FUNCTION eventloom.validate_tenancy()
     SELECT * FROM (TABLE eventloom._isolation_findings
                    UNION ALL TABLE eventloom._handler_findings
                    UNION ALL TABLE eventloom._capture_findings
-                   UNION ALL TABLE eventloom._log_findings) findings
+                   UNION ALL TABLE eventloom._log_findings
+                   UNION ALL TABLE eventloom._move_findings) findings
     ORDER BY severity, rule, object, problem
 $$;
 COMMENT ON FUNCTION eventloom.validate_tenancy IS
