@@ -45,3 +45,25 @@ BEGIN
         HINT = 'Call eventloom.protect_table() or eventloom.unprotect_table().';
 END
 $$;
+
+-- With these, a router of 0.1.0 copied a tenant's events, and left its other rows behind.
+CREATE OR REPLACE FUNCTION eventloom._refuse_old_move() RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE object_not_in_prerequisite_state USING
+        MESSAGE = format('database "%s" takes part only in the moves of eventloom_router 0.2.0 or later', current_database()),
+        HINT = 'Update the router, or call eventloom_router.abort_move().';
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._fence(tenant text) RETURNS text
+    LANGUAGE sql RETURN eventloom._refuse_old_move();
+
+CREATE OR REPLACE FUNCTION eventloom._log_chunk(tenant text, after bigint, final boolean) RETURNS jsonb
+    LANGUAGE sql RETURN eventloom._refuse_old_move()::jsonb;
+
+CREATE OR REPLACE FUNCTION eventloom._store_chunk(tenant text, chunk jsonb) RETURNS bigint
+    LANGUAGE sql RETURN eventloom._refuse_old_move()::bigint;
+
+CREATE OR REPLACE FUNCTION eventloom._snapshot_chunk(tenant text, after text) RETURNS jsonb
+    LANGUAGE sql RETURN eventloom._refuse_old_move()::jsonb;

@@ -17,6 +17,7 @@ CREATE OR REPLACE FUNCTION eventloom._stop_appends() RETURNS void
 BEGIN
     PERFORM eventloom._require_read_committed('creating an inline projection');
     LOCK eventloom.events IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM eventloom._refuse_during_switch('an inline projection cannot be built');
 END
 $$;
 

@@ -1,6 +1,6 @@
 /*
  * credentials.c
- *		SQL: the two uses of the passwords in eventloom_router's user mappings.
+ *		SQL: the uses of the passwords in eventloom_router's user mappings.
  *
  * A value that passes through SQL can be printed: as a constant in a plan, in
  * the text of a statement, or in the context of an error. The caller's settings
@@ -11,11 +11,16 @@
 #include "access/xact.h"
 #include "commands/defrem.h"
 #include "foreign/foreign.h"
+#include "miscadmin.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 
+#include "base/subtransaction.h"
+#include "store/privileged.h"
+
 PG_FUNCTION_INFO_V1(eventloom_connect_administrator);
 PG_FUNCTION_INFO_V1(eventloom_copy_mapping);
+PG_FUNCTION_INFO_V1(eventloom_create_subscription);
 
 /* The options of the server's mapping for the role, or else for PUBLIC. */
 static List *
@@ -39,22 +44,71 @@ append_option(StringInfo connection, DefElem *option)
 	appendStringInfoChar(connection, '\'');
 }
 
-/* _connect_administrator(server, address) */
-Datum
-eventloom_connect_administrator(PG_FUNCTION_ARGS)
+/* The address, with the credentials of the server's mapping for eventloom_admin. */
+static char *
+administrator_connection(const text *server, const text *address)
 {
-	PGFunction dblink_connect =
-		(PGFunction) load_external_function("$libdir/dblink", "dblink_connect", true, NULL);
-	List *options = mapping_options(PG_GETARG_TEXT_PP(0), "eventloom_admin");
+	List *options = mapping_options(server, "eventloom_admin");
 	StringInfoData connection;
 	ListCell *cell;
 
 	initStringInfo(&connection);
-	appendStringInfoString(&connection, text_to_cstring(PG_GETARG_TEXT_PP(1)));
+	appendStringInfoString(&connection, text_to_cstring(address));
 	foreach(cell, options)
 		append_option(&connection, lfirst_node(DefElem, cell));
-	DirectFunctionCall2(dblink_connect, CStringGetTextDatum("eventloom_router"),
-						CStringGetTextDatum(connection.data));
+	return connection.data;
+}
+
+static void
+call_dblink(const char *function, const char *argument)
+{
+	DirectFunctionCall2((PGFunction) load_external_function("$libdir/dblink", function, true, NULL),
+						CStringGetTextDatum("eventloom_router"), CStringGetTextDatum(argument));
+}
+
+/* _connect_administrator(server, address) */
+Datum
+eventloom_connect_administrator(PG_FUNCTION_ARGS)
+{
+	call_dblink("dblink_connect",
+				administrator_connection(PG_GETARG_TEXT_PP(0), PG_GETARG_TEXT_PP(1)));
+	PG_RETURN_VOID();
+}
+
+static void
+subscribe(void *state)
+{
+	static Statement connect = {"SELECT eventloom_router._connect_unlogged($1, $2) >= 160000"};
+	static Statement await = {"SELECT count(*) FROM eventloom_router._exchange(NULL)"};
+	FunctionCallInfo fcinfo = state;
+	const char *name = quote_identifier(text_to_cstring(PG_GETARG_TEXT_PP(4)));
+	char *source = administrator_connection(PG_GETARG_TEXT_PP(2), PG_GETARG_TEXT_PP(3));
+	bool runs_as_table_owner =
+		DatumGetBool(privileged_value(&connect, ARGUMENTS(TEXT_ARGUMENT(PG_GETARG_TEXT_PP(0)),
+														  TEXT_ARGUMENT(PG_GETARG_TEXT_PP(1))))
+						 .value);
+
+	/* A table's owner cannot replicate into it under row-level security. */
+	call_dblink("dblink_send_query",
+				psprintf("CREATE SUBSCRIPTION %s CONNECTION %s PUBLICATION %s WITH "
+						 "(create_slot = false, enabled = false, disable_on_error = true%s)",
+						 name, quote_literal_cstr(source), name,
+						 runs_as_table_owner ? ", run_as_owner = true" : ""));
+	(void) privileged_value(&await, NULL);
+}
+
+/* _create_subscription(target_server, target_address, source_server, source_address, name) */
+Datum
+eventloom_create_subscription(PG_FUNCTION_ARGS)
+{
+	static Statement hang_up = {"SELECT eventloom_router._hang_up() IS NULL"};
+	ErrorData *error = subtransaction_try(subscribe, fcinfo);
+
+	HOLD_CANCEL_INTERRUPTS();
+	(void) privileged_value(&hang_up, NULL);
+	RESUME_CANCEL_INTERRUPTS();
+	if (error != NULL)
+		ReThrowError(error);
 	PG_RETURN_VOID();
 }
 

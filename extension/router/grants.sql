@@ -15,7 +15,7 @@ SELECT eventloom._set_privileges('eventloom_router', pg_catalog.jsonb_build_obje
     }'::name[]
     -- The steps that the procedures call.
     || '{
-        _reserve_tenant, _finish_tenant, _begin_move, _move_step, _planned_moves, _discard_step, _begin_deletion,
+        _reserve_tenant, _finish_tenant, _begin_move, _move_step, _take_refusal, _planned_moves, _discard_step, _begin_deletion,
         _deletion_step
     }'
 ));

@@ -19,3 +19,10 @@ CREATE OR REPLACE FUNCTION eventloom_router._converse(connection text, commands 
 
 CREATE OR REPLACE FUNCTION eventloom_router._remote(connection text, commands text[], query text) RETURNS SETOF text
     LANGUAGE sql RETURN eventloom_router._refuse_retired();
+
+-- The copier of events in chunks.
+CREATE OR REPLACE FUNCTION eventloom_router._check_protected_rows(tenant text, source text) RETURNS void
+    LANGUAGE sql BEGIN ATOMIC SELECT eventloom_router._refuse_retired(); END;
+
+CREATE OR REPLACE FUNCTION eventloom_router._copy_chunk(INOUT move eventloom_router.moves, final boolean)
+    LANGUAGE sql RETURN eventloom_router._refuse_retired()::eventloom_router.moves;

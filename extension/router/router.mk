@@ -1,8 +1,8 @@
 # The companion extension. It shares eventloom's library, and takes its version from eventloom.control.
 
 # The install script is these files, in this order. The update repeats the routines.
-ROUTER_ROUTINES = connections remote servers routed_functions migrations copies placement moves administration
-ROUTER_ROUTINES += backups deletion reconcile fleet status retired grants
+ROUTER_ROUTINES = connections remote servers routed_functions migrations copies placement
+ROUTER_ROUTINES += move_copy move_rollback moves administration backups deletion reconcile fleet status retired grants
 ROUTER_ROUTINES += $(patsubst $(root)/extension/router/%.sql,%,$(wildcard $(root)/extension/router/new_*.sql))
 ROUTER_INSTALL = preamble requirements tables $(ROUTER_ROUTINES)
 ROUTER_UPDATE = update_preamble requirements from_0.1.0 $(ROUTER_ROUTINES) repairs_0.1.0

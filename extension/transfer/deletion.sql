@@ -13,7 +13,7 @@ BEGIN
             MESSAGE = format('tenant "%s" cannot be deleted: it is %s', tenant, state),
             HINT = 'Call eventloom.suspend_tenant() first.';
     END IF;
-    PERFORM eventloom._require_decision_to_delete(tenant);
+    PERFORM eventloom._require_decision_to_delete(tenant), eventloom._refuse_during_switch('it cannot be deleted', tenant);
     PERFORM eventloom._set_state(tenant, 'deleted', 'delete_tenant');
 END
 $$;

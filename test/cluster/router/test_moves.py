@@ -1,75 +1,18 @@
 """Moving a tenant: under load, between any placements, and interrupted at every step."""
 
-import contextlib
-import itertools
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psycopg
 import pytest
 
 from harness import raises_sqlstate, wait_until
-from harness.fleet import as_owner
+from harness.fleet import Fleet, target_server
 
-from .calls import append, exists, exported, fill, head, state
+from .calls import append, exists, exported, fill, head, notices, state
+from .moving import (assert_stored, leftovers, move, phase_of, shards, step_to,  # noqa: F401
+                     two_shards, writers)
 
-PHASES = ["preparing", "clearing", "events", "snapshots", "catching_up", "switching", "activating"]
-
-
-def move(fleet, shard=None, server=None, leave=False):
-    fleet.router.execute("CALL eventloom_router.move_tenant('acme', %s, %s, %s)",
-                         [shard, server, leave], user=fleet.admin_role)
-
-
-def step_to(fleet, wanted):
-    """Begin a move to the shard "two", as move_tenant does, and stop before a phase."""
-    fleet.admin.execute("SELECT eventloom_router._begin_move('acme', 'two', NULL, false)")
-    while fleet.router.value("SELECT phase FROM eventloom_router.moves") != wanted:
-        fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
-
-
-@pytest.fixture
-def shards(fleet):
-    """acme is on the first, which is on east. The second is on west."""
-    one, two = fleet.add_shard("one", "east"), fleet.add_shard("two", "west")
-    fleet.create_tenant("acme")
-    fill(one, "acme", 300)
-    return one, two
-
-
-@contextlib.contextmanager
-def writers(fleet):
-    """Three clients append to acme, and none may meet an error. Yields {append id: offset}."""
-    acknowledged = {}
-    stop = threading.Event()
-
-    def write(number):
-        conn = fleet.client("acme")
-        for version in itertools.count():
-            name = f"w{number}-{version}"
-            acknowledged[name] = append(conn, f"w{number}", version, name)
-            if stop.wait(0.002):
-                return
-
-    with ThreadPoolExecutor(3) as pool:
-        running = [pool.submit(write, number) for number in range(3)]
-        try:
-            wait_until(lambda: acknowledged or running[0].done())
-            yield acknowledged
-            so_far = len(acknowledged)
-            wait_until(lambda: len(acknowledged) > so_far + 20 or any(w.done() for w in running))
-        finally:
-            stop.set()
-        for writer in running:
-            writer.result()
-
-
-def assert_stored(fleet, acknowledged, filled):
-    rows = fleet.client("acme").execute(
-        "SELECT append_id, tenant_offset FROM eventloom_router.read_log(0, 10000000)").fetchall()
-    assert [offset for _, offset in rows] == list(range(1, len(rows) + 1))
-    assert len(dict(rows[filled:])) == len(rows) - filled
-    assert dict(rows[filled:]).items() >= acknowledged.items()
+PHASES = ["preparing", "clearing", "publishing", "subscribing", "copying", "catching_up",
+          "switching", "activating", "finishing"]
 
 
 @pytest.mark.slow
@@ -90,6 +33,7 @@ def test_moves_under_load_lose_and_double_nothing(fleet, shards):
         fill(two, "acme", 100)
 
 
+@pytest.mark.slow
 def test_everything_of_the_tenant_arrives(fleet, shards):
     one, two = shards
     fleet.router.execute("SELECT eventloom_router.migrate('mail', %s)",
@@ -129,7 +73,7 @@ def test_an_erasure_warns_of_an_old_copy(fleet, shards):
     warnings = []
     fleet.admin.add_notice_handler(lambda notice: warnings.append(notice.message_hint))
     fleet.admin.execute("SELECT eventloom_router.erase_stream('acme', 'filled-1', 'asked')")
-    assert "delete_old_copies" in warnings[0]
+    assert "delete_old_copies" in warnings[-1]
     fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
     assert (two.execute("TABLE eventloom.events"), head(fleet.client("acme"))) == ([], 301)
 
@@ -141,77 +85,19 @@ def test_a_move_interrupted_at_each_step(fleet, shards, ending):
     conn = fleet.client("acme")
     for phase in PHASES:
         step_to(fleet, phase)
-        if phase == "switching":
-            # As if the router had died between fencing the source and its own commit.
-            with fleet.admin.transaction(force_rollback=True):
-                fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
-            assert state(one, "acme") == "moved"
-        assert state(two, "acme") in (None, "moved")
-
-        if ending == "abort" and phase != "activating":
+        too_late = phase in ("activating", "finishing")
+        if ending == "abort" and not too_late:
             fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
         else:
-            if phase == "activating":
+            if too_late:
                 with raises_sqlstate("LM009", "cannot be aborted"):
                     fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
             move(fleet)
             assert (state(one, "acme"), state(two, "acme")) == ("moved", "active")
             move(fleet, "one")
+        assert leftovers(one, two) == []
         assert state(one, "acme") == "active" and state(two, "acme") in (None, "moved")
         assert append(conn) == 301 + PHASES.index(phase)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("victim", ["east", "west", "router"])
-@pytest.mark.parametrize("phase", ["events", "switching"])
-def test_a_server_killed_during_a_move(fleet, shards, victim, phase):
-    one, two = shards
-    server = fleet.targets.get(victim, fleet.router.server)
-    acknowledged = {}
-    with ThreadPoolExecutor(1) as pool:
-        step_to(fleet, phase)
-        conn = fleet.client("acme")
-        acknowledged["before"] = append(conn, append_id="before")
-        blocker = two.connect()
-        blocker.execute("BEGIN; LOCK eventloom.events IN SHARE MODE")
-
-        def go_on():
-            while fleet.admin.execute("SELECT eventloom_router._move_step('acme')").fetchone()[0]:
-                pass
-
-        moving = pool.submit(go_on)
-        wait_until(lambda: two.execute("SELECT 1 FROM pg_locks WHERE NOT granted"))
-        server.kill()
-        blocker.close()
-        error = moving.exception()
-        # Once the fenced source has handed over its tail, the move no longer needs it.
-        assert isinstance(error, psycopg.OperationalError) != (
-            (victim, phase) == ("east", "switching")), error
-
-    if victim == "west":
-        acknowledged["meanwhile"] = append(conn, append_id="meanwhile")
-    server.start()
-    assert "moved" in (state(one, "acme"), state(two, "acme"))
-    with ThreadPoolExecutor(1) as pool:
-        moving = pool.submit(move, fleet, "two")
-        with writers(fleet) as during:
-            moving.result()
-    assert (state(one, "acme"), state(two, "acme")) == ("moved", "active")
-    assert_stored(fleet, {**acknowledged, **during}, 300)
-
-
-@pytest.mark.slow
-def test_a_copy_that_differs_is_not_switched_to(fleet, shards):
-    one, two = shards
-    two.execute("""CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql
-                       AS 'BEGIN NEW.data := ''1''; RETURN NEW; END';
-                   CREATE TRIGGER spoil BEFORE INSERT ON eventloom.events
-                       FOR EACH ROW WHEN (NEW.tenant_offset = 200) EXECUTE FUNCTION spoil()""")
-    with raises_sqlstate("XX001", "differ"):
-        move(fleet, "two")
-    assert append(fleet.client("acme")) == 301
-    with raises_sqlstate("LM009", "is being moved"):
-        move(fleet, server="west")
 
 
 @pytest.mark.slow
@@ -234,28 +120,6 @@ def test_a_suspended_tenant_stays_suspended(fleet, shards):
 
 
 @pytest.mark.slow
-def test_protected_rows_stay_behind_only_by_consent(fleet, shards):
-    one, two = shards
-    fleet.router.execute("SELECT eventloom_router.migrate('counts', %s)", [as_owner("""
-        CREATE TABLE seen (tenant text, n bigint, PRIMARY KEY (tenant, n));
-        SELECT eventloom.protect_table('seen');
-        CREATE FUNCTION see(e eventloom.envelope) RETURNS void
-            BEGIN ATOMIC INSERT INTO seen VALUES (e.tenant, e.tenant_offset); END;
-        SELECT eventloom.create_projection('seen', 1, 'see')""")])
-    one.execute("CALL eventloom.run_projections()")
-    with raises_sqlstate("LM009", "public.seen"):
-        move(fleet, "two")
-    move(fleet, "two", leave=True)
-    fleet.admin.execute("SELECT eventloom_router.replay_projection('acme', 'seen', 1)")
-    two.execute("CALL eventloom.run_projections()")
-    assert two.execute("TABLE seen") == one.execute("TABLE seen") != []
-
-    fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
-    assert (one.execute("TABLE seen"), one.execute("TABLE eventloom.events")) == ([], [])
-    assert state(one, "acme") == "moved"
-
-
-@pytest.mark.slow
 def test_old_copies_go_with_the_tenant_unless_it_is_on_hold(fleet, shards):
     move(fleet, server="west")
     own = fleet.database_of("acme")
@@ -271,3 +135,144 @@ def test_old_copies_go_with_the_tenant_unless_it_is_on_hold(fleet, shards):
     fleet.admin.execute("CALL eventloom_router.delete_tenant('acme')")
     assert not exists(own)
     assert [db.value("SELECT count(*) FROM eventloom.events") for db in shards] == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_hand_over_that_the_router_forgot_is_finished_and_not_aborted(fleet, shards):
+    one, two = shards
+    step_to(fleet, "switching")
+    with fleet.admin.transaction(force_rollback=True):
+        fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+    assert (state(one, "acme"), state(two, "acme")) == ("moved", "moved")
+    with raises_sqlstate("LM009", "cannot be aborted"):
+        fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
+    # Either copy may be the only one, and neither can be built into a read model.
+    two.execute("CREATE FUNCTION noop(e eventloom.envelope) RETURNS void LANGUAGE sql AS ''")
+    with raises_sqlstate("LM009", "being switched"):
+        two.execute("SELECT eventloom.create_projection('p', 1, 'noop', 'inline')")
+    with raises_sqlstate("LM009", "being switched"):
+        two.execute("SELECT eventloom._discard_batch('acme', true)")
+    move(fleet)
+    assert append(fleet.client("acme")) == 301 and leftovers(one, two) == []
+
+
+@pytest.mark.slow
+def test_an_open_append_delays_the_fence_but_not_for_ever(fleet, shards):
+    one, two = shards
+    fleet.router.execute("SELECT eventloom_router.add_server('east', 20, 4, '2 s')")
+    step_to(fleet, "switching")
+    with one.connect() as slow, slow.transaction():
+        slow.execute("""SELECT eventloom.append(eventloom.set_tenant('acme'), 's', 'any', NULL,
+                                                '{"type": "T"}')""")
+        with raises_sqlstate("55P03"):
+            fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+    assert append(fleet.client("acme")) == 302
+    move(fleet)
+    assert exported(two, "acme") and head(fleet.client("acme")) == 302
+
+
+@pytest.mark.slow
+def test_a_move_is_aborted_while_its_target_is_down(fleet, shards):
+    one, two = shards
+    with two.connect() as blocker:
+        step_to(fleet, "subscribing")
+        # The copy of this table stops with its own slot made.
+        blocker.execute("""BEGIN; INSERT INTO eventloom.event_tags VALUES ('acme', 't1', 1)""")
+        fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+        wait_until(lambda: two.execute("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        assert len(one.execute("TABLE eventloom._move_slots")) > 1
+        two.server.kill()
+        blocker.close()
+    said = notices(fleet.admin)
+    fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
+    assert leftovers(one) == [] and "cannot be reached" in said[-1]
+    assert append(fleet.client("acme")) == 301
+
+    two.server.start()
+    fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
+    assert leftovers(one, two) == [] and two.execute("TABLE eventloom.events") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["slot", "subscription"])
+def test_a_move_that_has_lost_its_replication_starts_again(fleet, shards, loss):
+    one, two = shards
+    step_to(fleet, "catching_up")
+    (one if loss == "slot" else two).execute("SELECT eventloom._drop_replication('acme')")
+    assert append(fleet.client("acme")) == 301
+    before = exported(one, "acme")
+    while fleet.admin.execute("SELECT eventloom_router._move_step('acme')").fetchone()[0]:
+        pass
+    assert exported(two, "acme") == before and leftovers(one, two) == []
+
+
+@pytest.mark.slow
+def test_two_sessions_that_make_one_move_both_finish(fleet, shards):
+    with ThreadPoolExecutor(2) as pool, writers(fleet) as acknowledged:
+        list(pool.map(lambda _: move(fleet, "two"), range(2)))
+    assert_stored(fleet, acknowledged, 300)
+    assert phase_of(fleet) is None and leftovers(*shards) == []
+
+
+@pytest.mark.slow
+def test_a_move_within_the_router_s_own_server(servers):
+    """A new slot waits for the server's open transactions, which must not be the router's."""
+    east = servers[1]
+    fleet = Fleet(east, east=east)
+    one, two = two_shards(fleet, "east", "east")
+    said = notices(fleet.admin)
+    fleet.admin.execute("SET statement_timeout = '2 min'")
+    fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'two')")
+    assert not [line for line in said if "fence" in line]
+    assert append(fleet.client("acme")) == 301 and leftovers(one, two) == []
+    fleet.router.drop()
+
+
+@pytest.mark.slow
+def test_without_logical_replication_the_pause_is_longer(fleet):
+    with target_server(wal_level="replica") as plain:
+        fleet.add_server("plain", plain)
+        one, two = two_shards(fleet, "plain", "west")
+        one.execute("""SELECT eventloom.append(eventloom.set_tenant('acme'), 'big', 'any', NULL,
+            jsonb_build_object('type', 'T', 'data', repeat('x', 50000)))
+            FROM generate_series(1, 100)""")
+        said = notices(fleet.admin)
+        with writers(fleet) as acknowledged:
+            fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'two')")
+        assert_stored(fleet, acknowledged, 400)
+        assert "pause for the whole copy: the source's wal_level is not logical" in said[0]
+        assert leftovers(one, two) == []
+
+
+@pytest.mark.slow
+def test_grants_decisions_and_erasures_travel(fleet, shards):
+    one, two = shards
+    local = one.create_role("eventloom_reader")
+    one.execute(f"""SELECT eventloom.grant_tenant('acme', 'schema_owner'),
+                           eventloom.grant_tenant('acme', '{local}'),
+                           eventloom.erase_stream('acme', 'filled-1', 'asked')""")
+    step_to(fleet, "switching")
+    one.execute("SELECT eventloom.decide_retention('acme', 'retain', 'law', '2999-01-01')")
+    said = notices(fleet.admin)
+    fleet.admin.execute("CALL eventloom_router.move_tenant('acme')")
+    assert [line for line in said if local in line]
+    assert two.execute("SELECT role::text FROM eventloom.tenant_grants") == [("schema_owner",)]
+    erasures = "SELECT * FROM eventloom.audit WHERE action = 'erase_stream'"
+    for query in ("TABLE eventloom.retention_decisions", erasures):
+        assert two.execute(query) == one.execute(query) != []
+
+    two.execute("SELECT eventloom.revoke_tenant('acme', 'schema_owner')")
+    move(fleet, "one")
+    assert one.execute("TABLE eventloom.tenant_grants") == [] and len(one.execute(erasures)) == 1
+
+
+@pytest.mark.slow
+def test_the_source_s_password_is_in_no_log_or_message(fleet, shards):
+    one, two = shards
+    two.execute(f"ALTER DATABASE {two.name} SET log_statement = 'all'")
+    said = notices(fleet.admin)
+    fleet.admin.execute("SET debug_print_plan = on; SET client_min_messages = log")
+    fleet.admin.add_notice_handler(lambda notice: said.append(notice.message_detail or ""))
+    fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'two')")
+    log = two.server.log.read_text()
+    assert "_get_ready" in log and "password=" not in log + "".join(said)
