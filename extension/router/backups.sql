@@ -1,9 +1,156 @@
 -- Export and restore of a tenant, through the router.
 
+-- A command that fails in a database whose schema is that of 0.1.0.
+CREATE OR REPLACE FUNCTION eventloom_router._backup_check() RETURNS text
+    LANGUAGE sql IMMUTABLE RETURN $command$DO $check$ BEGIN
+        IF pg_catalog.to_regproc('eventloom.restore_tenant') IS NULL THEN
+            RAISE object_not_in_prerequisite_state USING
+                MESSAGE = pg_catalog.format('database "%s" can neither restore a tenant nor export its rows and grants',
+                                            pg_catalog.current_database()),
+                HINT = 'Run ALTER EXTENSION eventloom UPDATE there.';
+        END IF;
+    END $check$ $command$;
+
+-- The tenant's database audits the router's role, so the actor is audited here.
+CREATE OR REPLACE FUNCTION eventloom_router._begin_export(tenant text, options jsonb) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    database text := (eventloom_router._lock_placement(tenant)).database;
+BEGIN
+    PERFORM eventloom._audit('export_tenant', tenant, options || jsonb_build_object('database', database));
+    RETURN database;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom_router.export_tenant(tenant text) RETURNS SETOF jsonb
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT record::jsonb
-    FROM eventloom_router._query((eventloom_router._lock_placement(tenant)).database,
+    FROM eventloom_router._query(eventloom_router._begin_export(tenant, '{}'),
                                  format('SELECT eventloom.export_tenant(%L)', tenant)) record
 $$;
-COMMENT ON FUNCTION eventloom_router.export_tenant IS 'Runs eventloom.export_tenant in the tenant''s database.';
+COMMENT ON FUNCTION eventloom_router.export_tenant(text) IS 'Runs eventloom.export_tenant in the tenant''s database.';
+
+-- Routed calls obey the grants of this database, which join the header as "router_grants".
+CREATE OR REPLACE FUNCTION eventloom_router.export_tenant(
+    tenant eventloom.identifier, protected_rows boolean DEFAULT false, grants boolean DEFAULT false
+) RETURNS SETOF jsonb
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    record jsonb;
+    change numeric;
+BEGIN
+    PERFORM eventloom._check_given(protected_rows, 'protected_rows'), eventloom._check_given(grants, 'grants');
+    IF NOT (protected_rows OR grants) THEN
+        RETURN QUERY SELECT * FROM eventloom_router.export_tenant(tenant::text);
+        RETURN;
+    END IF;
+    FOR record IN
+        SELECT r::jsonb FROM eventloom_router._query(
+            eventloom_router._begin_export(tenant, jsonb_build_object('protected_rows', protected_rows, 'grants', grants)),
+            format('SELECT eventloom.export_tenant(%L, %L, %L)', tenant, protected_rows, grants),
+            after => ARRAY[eventloom_router._backup_check()]) r
+    LOOP
+        IF grants AND record ->> 'kind' = 'header' THEN
+            change := eventloom._digest(record);
+            record := record || jsonb_build_object('router_grants', eventloom._grantees(tenant));
+            change := eventloom._digest(record) - change;
+        ELSIF grants AND record ->> 'kind' = 'trailer' THEN
+            record := record || jsonb_build_object('checksum', ((record ->> 'checksum')::numeric + change)::text);
+        END IF;
+        RETURN NEXT record;
+    END LOOP;
+END
+$$;
+COMMENT ON FUNCTION eventloom_router.export_tenant(eventloom.identifier, boolean, boolean) IS
+    'Runs eventloom.export_tenant in the tenant''s database. Its grants include those of the routing database.';
+
+-- The steps of restore_tenant, which restore.c calls in this order. They are granted to nobody.
+
+-- A tenant without a place gets one as a new tenant does: a deleted one on its last shard, which knows its erasures.
+CREATE OR REPLACE FUNCTION eventloom_router._begin_restore(tenant text) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    placement eventloom_router.placements;
+BEGIN
+    PERFORM eventloom._require_read_committed('restore_tenant');
+    IF NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE p.tenant = tenant) THEN
+        PERFORM eventloom._receive_tenant(tenant, 'moved', 'restore_tenant')
+        FROM eventloom.tenants t WHERE t.tenant = tenant AND t.state = 'deleted';
+        PERFORM eventloom_router._reserve_tenant(tenant, false,
+            (SELECT s.shard FROM eventloom.audit a JOIN eventloom_router.shards s ON s.shard = a.detail ->> 'database'
+             WHERE a.tenant = tenant AND a.action = 'delete_old_copies' ORDER BY a.acted_at DESC LIMIT 1));
+        UPDATE eventloom_router.placements p SET state = 'placed' WHERE p.tenant = tenant RETURNING * INTO placement;
+    ELSE
+        placement := eventloom_router._lock_placement(tenant);
+        IF EXISTS (SELECT FROM eventloom_router.moves m WHERE m.tenant = tenant) THEN
+            PERFORM eventloom._refuse_restore(tenant, 'it is being moved', 'Finish the move, or call eventloom_router.abort_move().');
+        END IF;
+        PERFORM eventloom_router._pull_decision(tenant, placement.database);
+        PERFORM eventloom._require_replaceable(tenant);
+    END IF;
+    PERFORM eventloom_router._warn_irreversible('restore_tenant');
+    RETURN placement.database;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom_router._open_restore(database text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM FROM eventloom_router.databases d,
+         eventloom_router._converse(d.server, eventloom_router._administrative_address(d.server, d.dbname, false),
+             ARRAY[eventloom_router._protocol_check(), eventloom_router._backup_check(), 'BEGIN ISOLATION LEVEL READ COMMITTED',
+                   'CREATE TEMP TABLE incoming (record jsonb)'], NULL)
+    WHERE d.database = _open_restore.database;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom_router._send_records(records jsonb[]) RETURNS void
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT count(*) FROM eventloom_router._exchange(format('INSERT INTO pg_temp.incoming SELECT unnest(%L::jsonb[])', records))
+$$;
+
+-- Returns what the tenant's database has audited of the restore.
+CREATE OR REPLACE FUNCTION eventloom_router._run_restore(tenant text, header jsonb) RETURNS jsonb
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' AS $$
+#variable_conflict use_variable
+DECLARE
+    detail jsonb;
+BEGIN
+    -- The newer decision counts.
+    PERFORM FROM eventloom.retention_decisions d, eventloom_router._exchange(format(
+        'SELECT eventloom.decide_retention(tenant, %L, %L, %L) FROM eventloom.retention_decisions WHERE tenant = %L AND decided_at < %L',
+        d.decision, d.reason, to_jsonb(d.hold_until) #>> '{}', tenant, to_jsonb(d.decided_at) #>> '{}'))
+    WHERE d.tenant = tenant;
+    PERFORM FROM (SELECT jsonb_agg(e) FROM (SELECT e.stream, e.erased_at, row_number() OVER () / 10000 AS piece FROM eventloom._erasures e
+                                            WHERE e.tenant IN (tenant, header ->> 'tenant')) e GROUP BY e.piece) p (erasures),
+                 eventloom_router._exchange(format('SELECT eventloom._learn_erasures(%L, %L)', tenant, p.erasures));
+    PERFORM eventloom_router._exchange(format('CALL eventloom.restore_tenant(%L, ''pg_temp.incoming'')', tenant));
+    SELECT d::jsonb INTO detail FROM eventloom_router._exchange(format(
+        'SELECT detail FROM eventloom.audit WHERE tenant = %L AND action = ''restore_tenant'' AND eventloom._is_uncommitted(xmin)',
+        tenant)) d;
+    PERFORM eventloom_router._exchange('COMMIT');
+    RETURN detail;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom_router._end_restore(tenant text, database text, detail jsonb) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    warning text;
+BEGIN
+    PERFORM eventloom._audit('restore_tenant', tenant, detail || jsonb_build_object('database', database));
+    FOR warning IN SELECT jsonb_array_elements_text(detail -> 'warnings')
+                   UNION ALL
+                   SELECT eventloom._load_grants(tenant, detail -> 'router_grants', detail ->> 'state' <> 'provisioning')
+    LOOP
+        RAISE WARNING '%', warning;
+    END LOOP;
+END
+$$;
+
+-- Not SECURITY DEFINER: the source may be a view, which must run with the caller's rights.
+CREATE OR REPLACE PROCEDURE eventloom_router.restore_tenant(tenant text, source regclass)
+    LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'eventloom_routed_restore';
+COMMENT ON PROCEDURE eventloom_router.restore_tenant IS
+    'Sends an export from a table of this database to the tenant''s, and runs eventloom.restore_tenant there.';

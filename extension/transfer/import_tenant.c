@@ -2,245 +2,52 @@
  * import_tenant.c
  *		SQL: import_tenant.
  *
- * The source may be a view, so it is read with the caller's rights: once to
- * compare it with its trailer, and once to store it. The steps that need our
- * rights are called from here and granted to nobody, so none can be left out.
+ * The steps that need our rights are called from here and granted to nobody, so
+ * none can be left out.
  */
 #include "postgres.h"
 
-#include "access/relation.h"
-#include "catalog/pg_class.h"
 #include "executor/spi.h"
-#include "utils/array.h"
-#include "utils/builtins.h"
-#include "utils/lsyscache.h"
-#include "utils/memutils.h"
-#include "utils/numeric.h"
-#include "utils/rel.h"
 
 #include "base/call.h"
 #include "base/name.h"
-#include "store/privileged.h"
+#include "store/catalog.h"
 #include "tenancy/scope.h"
-#include "transfer/records.h"
-
-#define FETCH_ROWS 50
-#define BATCH_BYTES ((Size) 1000000)
+#include "transfer/export_source.h"
 
 PG_FUNCTION_INFO_V1(eventloom_import_tenant);
-
-typedef struct Load
-{
-	text *tenant;
-	int64 event_count;
-	Datum checksum; /* numeric, of the batches before this one */
-
-	/* The batch, which lives in `memory`. */
-	MemoryContext memory;
-	List *events;
-	ArrayBuildState *others;
-	Datum batch_checksum;
-	Size bytes;
-} Load;
-
-static void
-refuse(const char *cause, const char *detail)
-{
-	ereport(ERROR,
-			(errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("the export is refused: %s", cause),
-			 detail != NULL ? errdetail("%s.", detail) : 0,
-			 errhint("Load the whole of one export, unchanged, into an empty table.")));
-}
-
-/* The query for the source's records. */
-static char *
-source_query(Oid source)
-{
-	Relation relation = try_relation_open(source, AccessShareLock);
-	const char *column = NULL;
-	char *name = DatumGetCString(DirectFunctionCall1(regclassout, ObjectIdGetDatum(source)));
-	int count = 0;
-
-	if (relation != NULL)
-	{
-		char kind = relation->rd_rel->relkind;
-
-		if (kind == RELKIND_RELATION || kind == RELKIND_PARTITIONED_TABLE || kind == RELKIND_VIEW ||
-			kind == RELKIND_MATVIEW || kind == RELKIND_FOREIGN_TABLE)
-			for (int i = 0; i < RelationGetNumberOfAttributes(relation); i++)
-			{
-				Form_pg_attribute attribute = TupleDescAttr(RelationGetDescr(relation), i);
-
-				if (attribute->atttypid == JSONBOID && count++ == 0)
-					column = quote_identifier(pstrdup(NameStr(attribute->attname)));
-			}
-		relation_close(relation, NoLock);
-	}
-	if (count != 1)
-		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-						errmsg("%s must be a table or view with exactly one jsonb column", name)));
-	return psprintf("SELECT %s FROM %s WHERE %s IS NOT NULL", column, name, column);
-}
-
-/* Returns the header, with the trailer's counts and checksum. */
-static Jsonb *
-verify(const char *query)
-{
-	Oid type = TEXTOID;
-	Datum argument = CStringGetTextDatum(query);
-	bool null;
-
-	SPI_execute_with_args("SELECT eventloom._verify_export($1)", 1, &type, &argument, NULL, false,
-						  0);
-	return DatumGetJsonbP(SPI_getbinval(SPI_tuptable->vals[0], SPI_tuptable->tupdesc, 1, &null));
-}
-
-/* NULL unless the header has a string there. */
-static char *
-header_string(Jsonb *header, const char *key)
-{
-	JsonbValue *value = getKeyJsonValueFromContainer(&header->root, key, (int) strlen(key), NULL);
-
-	return value != NULL && value->type == jbvString
-			   ? pnstrdup(value->val.string.val, value->val.string.len)
-			   : NULL;
-}
-
-static void
-begin_batch(Load *load)
-{
-	MemoryContextReset(load->memory);
-	MemoryContextSwitchTo(load->memory);
-	load->events = NIL;
-	load->others = NULL;
-	load->batch_checksum = NumericGetDatum(int64_to_numeric(0));
-	load->bytes = 0;
-}
-
-static void
-add_record(Load *load, Datum value, Datum digest)
-{
-	Jsonb *record = DatumGetJsonbPCopy(value);
-
-	if (records_is_kind(record, "trailer"))
-		return;
-	load->batch_checksum = DirectFunctionCall2(numeric_add, load->batch_checksum,
-											   DirectFunctionCall1(int8_numeric, digest));
-	load->bytes += VARSIZE(record);
-	if (records_is_kind(record, "event"))
-		load->events = lappend(load->events, record);
-	else
-		load->others =
-			accumArrayResult(load->others, PointerGetDatum(record), false, JSONBOID, load->memory);
-}
-
-/* Whatever is wrong with a record, the caller hears of a refused export. */
-static void
-store_batch(Load *load, MemoryContext lasting)
-{
-	static Statement store = {"SELECT eventloom._store_records($1, $2)"};
-
-	PG_TRY();
-	{
-		records_store_events(load->tenant, load->events);
-		if (load->others != NULL)
-			privileged_value(
-				&store, ARGUMENTS(TEXT_ARGUMENT(load->tenant),
-								  {JSONBARRAYOID, makeArrayResult(load->others, load->memory)}));
-	}
-	PG_CATCH();
-	{
-		int sqlstate = geterrcode();
-		ErrorData *error;
-
-		MemoryContextSwitchTo(lasting);
-		if (ERRCODE_TO_CATEGORY(sqlstate) != ERRCODE_DATA_EXCEPTION &&
-			sqlstate != ERRCODE_PROGRAM_LIMIT_EXCEEDED && sqlstate != ERRCODE_NOT_NULL_VIOLATION &&
-			sqlstate != ERRCODE_UNIQUE_VIOLATION)
-			PG_RE_THROW();
-		error = CopyErrorData();
-		FlushErrorState();
-		refuse("a record is malformed or collides with another", error->message);
-	}
-	PG_END_TRY();
-
-	MemoryContextSwitchTo(lasting);
-	load->event_count += list_length(load->events);
-	load->checksum = DirectFunctionCall2(numeric_add, load->checksum, load->batch_checksum);
-}
-
-static void
-store_source(Load *load, const char *query)
-{
-	MemoryContext lasting = CurrentMemoryContext;
-
-	/* OFFSET has the source compute each record once. */
-	Portal portal = SPI_cursor_open_with_args(
-		NULL, psprintf("SELECT r, eventloom._digest(r) FROM (%s OFFSET 0) s (r)", query), 0, NULL,
-		NULL, NULL, false, CURSOR_OPT_NO_SCROLL);
-	SPITupleTable *rows;
-	uint64 count;
-
-	/* A trigger on the events could close it otherwise. */
-	PinPortal(portal);
-	load->checksum = NumericGetDatum(int64_to_numeric(0));
-	load->memory = AllocSetContextCreate(lasting, "eventloom batch", ALLOCSET_DEFAULT_SIZES);
-	begin_batch(load);
-	do
-	{
-		SPI_cursor_fetch(portal, true, FETCH_ROWS);
-		MemoryContextSwitchTo(load->memory);
-		rows = SPI_tuptable;
-		count = SPI_processed;
-		for (uint64 i = 0; i < count; i++)
-		{
-			Datum values[2];
-			bool nulls[2];
-
-			heap_deform_tuple(rows->vals[i], rows->tupdesc, values, nulls);
-			if (!nulls[0])
-				add_record(load, values[0], values[1]);
-			if (load->bytes > BATCH_BYTES)
-			{
-				store_batch(load, lasting);
-				begin_batch(load);
-			}
-		}
-		SPI_freetuptable(rows);
-	} while (count > 0);
-	store_batch(load, lasting);
-	UnpinPortal(portal);
-	SPI_cursor_close(portal);
-}
 
 /* import_tenant(tenant, source) */
 Datum
 eventloom_import_tenant(PG_FUNCTION_ARGS)
 {
 	static Statement begin = {"SELECT eventloom._begin_import($1)"};
+	static Statement require_no_rows = {"SELECT eventloom._require_no_rows($1, $2)"};
+	static Statement store = {"SELECT eventloom._store_records($1, $2)"};
 	static Statement end = {"SELECT eventloom._end_import($1, $2)"};
-	Load load = {.tenant = call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES)};
+	text *tenant = call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES);
 	Oid source = DatumGetObjectId(call_required(fcinfo, 1, "source"));
 	const char *exported;
 	const char *query;
 	Jsonb *header;
+	int64 events;
 
 	scope_require_access(ACCESS_ADMINISTER);
-	query = source_query(source);
-	privileged_value(&begin, ARGUMENTS(TEXT_ARGUMENT(load.tenant)));
+	query = export_source_query(source);
+	privileged_value(&begin, ARGUMENTS(TEXT_ARGUMENT(tenant)));
 
 	SPI_connect();
-	header = verify(query);
-	exported = header_string(header, "tenant");
-	if (exported != NULL && !name_is(load.tenant, exported))
+	header = export_source_verify(query);
+	exported = export_source_string(header, "tenant");
+	if (exported != NULL && !name_is(tenant, exported))
 		ereport(NOTICE, (errmsg("importing the export of tenant \"%s\" as \"%.*s\"", exported,
-								NAME_FORMAT(load.tenant))));
-	store_source(&load, query);
-	if (strcmp(DatumGetCString(DirectFunctionCall1(numeric_out, load.checksum)),
-			   header_string(header, "checksum")) != 0)
-		refuse("its source changed while it was being read", NULL);
-	privileged_value(&end,
-					 ARGUMENTS(TEXT_ARGUMENT(load.tenant), pointer_argument(JSONBOID, header)));
+								NAME_FORMAT(tenant))));
+	if (getKeyJsonValueFromContainer(&header->root, "tables", 6, NULL) != NULL &&
+		catalog_storage_format() != STORAGE_FORMAT_0_1)
+		privileged_value(&require_no_rows,
+						 ARGUMENTS(TEXT_ARGUMENT(tenant), pointer_argument(JSONBOID, header)));
+	events = export_source_load(tenant, query, header, &store);
+	privileged_value(&end, ARGUMENTS(TEXT_ARGUMENT(tenant), pointer_argument(JSONBOID, header)));
 	SPI_finish();
-	PG_RETURN_INT64(load.event_count);
+	PG_RETURN_INT64(events);
 }

@@ -28,21 +28,26 @@ BEGIN
                min(r::text) FILTER (WHERE kind = 'header'), min(r::text) FILTER (WHERE kind = 'trailer')
         FROM (SELECT r, r ->> 'kind' AS kind FROM (%s) s (r) OFFSET 0) records$query$,
         (SELECT string_agg(format('%1$L, count(*) FILTER (WHERE kind = %1$L)', k), ', ')
-         FROM unnest('{header, trailer}' || eventloom._record_kinds()) k), query)
+         FROM unnest('{header, trailer, row}' || eventloom._record_kinds()) k), query)
     INTO counts, total, checksum, header, trailer;
 
     IF header IS NULL THEN
         PERFORM eventloom._refuse_export('it has no header');
-    ELSIF header -> 'format' IS DISTINCT FROM '1' THEN
-        PERFORM eventloom._refuse_export('its format is not 1, the only one that this release knows');
+    ELSIF (header -> 'format' IN ('1', '2')) IS NOT TRUE THEN
+        PERFORM eventloom._refuse_export('its format is not 1 or 2, the ones that this release knows');
+    ELSIF header -> 'format' = '1' AND header ?| '{tables, projections, grants, router_grants}'
+          OR jsonb_typeof(header -> 'tables') <> 'object' OR (header ? 'tables') <> (header ? 'projections')
+          OR EXISTS (SELECT FROM unnest('{projections, grants, router_grants}'::text[]) k
+                     WHERE jsonb_typeof(header -> k) <> 'array') THEN
+        PERFORM eventloom._refuse_export('its header is malformed');
     ELSIF trailer IS NULL THEN
         PERFORM eventloom._refuse_export('it has no trailer, so it is truncated');
     ELSIF counts -> 'header' <> '1' OR counts -> 'trailer' <> '1' THEN
         PERFORM eventloom._refuse_export('it has several headers or trailers, so it is repeated or mixed with another');
-    ELSIF total > (SELECT sum(c.value::bigint) FROM jsonb_each(counts) c) THEN
+    ELSIF total > (SELECT sum(c.value::bigint) FROM jsonb_each(counts) c) OR counts -> 'row' <> '0' AND NOT header ? 'tables' THEN
         PERFORM eventloom._refuse_export('it has rows that are not export records');
     END IF;
-    FOREACH kind IN ARRAY eventloom._record_kinds() LOOP
+    FOREACH kind IN ARRAY eventloom._record_kinds() || '{row}' LOOP
         -- An earlier release's trailer does not count the kinds that it did not know.
         stated := coalesce(trailer -> 'counts' -> kind, '0');
         IF stated IS DISTINCT FROM counts -> kind THEN
@@ -127,20 +132,149 @@ BEGIN
 END
 $$;
 
--- Anyone can compute a checksum, so what was stored is held to the store's promises too.
-CREATE OR REPLACE FUNCTION eventloom._end_import(tenant text, header jsonb) RETURNS bigint
+-- Stores row records. A table may have gained columns since the export; they get their defaults.
+CREATE OR REPLACE FUNCTION eventloom._load_rows(tenant text, header jsonb, records jsonb[]) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    batch record;
+    target record;
+    columns name[];
+    difference text;
+BEGIN
+    FOR batch IN SELECT r ->> 'table' AS name, header -> 'tables' -> (r ->> 'table') AS described, array_agg(r ->> 'values') AS rows,
+                        bool_and(coalesce(starts_with(r ->> 'values', '('), false)) AS sound
+                 FROM unnest(records) r GROUP BY r ->> 'table'
+    LOOP
+        IF NOT batch.sound OR jsonb_typeof(batch.described -> 'columns') IS DISTINCT FROM 'array' THEN
+            PERFORM eventloom._refuse_export('a row is malformed, or of a table that the header does not describe');
+        END IF;
+        columns := ARRAY(SELECT jsonb_array_elements_text(batch.described -> 'columns'));
+        SELECT * INTO target FROM eventloom._row_tables t WHERE t.name = batch.name;
+        IF NOT FOUND THEN
+            difference := 'there is no such protected table';
+        ELSE
+            SELECT min(CASE WHEN c = target.tenant_column THEN format('"%s" is its tenant column', c)
+                            ELSE format('its column "%s" is %s, and was %s', c, coalesce(target.shape ->> c, 'missing'),
+                                        batch.described -> 'types' ->> c) END)
+            INTO difference FROM unnest(columns) c
+            WHERE c = target.tenant_column OR (target.shape -> c = batch.described -> 'types' -> c) IS NOT TRUE;
+        END IF;
+        IF difference IS NOT NULL THEN
+            RAISE SQLSTATE 'LM009' USING
+                MESSAGE = format('the export''s rows of %s do not fit this database: %s', batch.name, difference),
+                HINT = 'Load the export into a database that has the schema of its time, migrate that, and export again.';
+        END IF;
+
+        IF target.tenant_column = ANY (target.columns) THEN
+            batch.rows := ARRAY(SELECT left(ROW(tenant)::text, -1) || CASE columns WHEN '{}' THEN '' ELSE ',' END || substr(r, 2)
+                                FROM unnest(batch.rows) r);
+            columns := target.tenant_column || columns;
+        END IF;
+        PERFORM eventloom._write_rows(tenant, target.relation, columns, batch.rows);
+    END LOOP;
+END
+$$;
+
+-- The protected tables in which the tenant has rows.
+CREATE OR REPLACE FUNCTION eventloom._row_counts(tenant text, tables regclass[]) RETURNS TABLE (relation regclass, rows bigint)
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT t, n::bigint FROM unnest(tables) t, eventloom._select_rows(tenant, t, 'count(*)') n WHERE n <> '0'
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._exported_tables(header jsonb) RETURNS regclass[]
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    SELECT ARRAY(SELECT t.relation FROM eventloom._row_tables t WHERE header -> 'tables' ? t.name ORDER BY t.name)
+$$;
+
+-- The mode that a projection had at the export, if that has its read model; else NULL.
+CREATE OR REPLACE FUNCTION eventloom._exported_mode(header jsonb, name text, version integer) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT min(p ->> 'mode') FROM jsonb_array_elements(header -> 'projections') p
+    WHERE p @> jsonb_build_object('name', name, 'version', version)
+$$;
+
+-- A tenant may write rows while it is provisioning, and an export's must not be mixed with those.
+CREATE OR REPLACE FUNCTION eventloom._require_no_rows(tenant text, header jsonb) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tables text := (SELECT string_agg(c.relation::text, ', ') FROM eventloom._row_counts(tenant, eventloom._exported_tables(header)) c);
+BEGIN
+    IF tables IS NOT NULL THEN
+        RAISE SQLSTATE 'LM009' USING
+            MESSAGE = format('tenant "%s" is here already: it has rows in %s', tenant, tables),
+            HINT = 'Use another name, or call eventloom.restore_tenant().';
+    END IF;
+END
+$$;
+
+-- Grants the tenant to the roles of these names and, if `replacing`, to no others. Returns warnings.
+CREATE OR REPLACE FUNCTION eventloom._load_grants(tenant text, roles jsonb, replacing boolean) RETURNS SETOF text
+    LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    had jsonb := eventloom._grantees(tenant);
+BEGIN
+    PERFORM eventloom.revoke_tenant(tenant, r.oid::regrole) FROM pg_roles r WHERE replacing AND had ? r.rolname AND NOT roles ? r.rolname;
+    PERFORM eventloom.grant_tenant(tenant, r.oid::regrole) FROM pg_roles r WHERE roles ? r.rolname;
+    RETURN QUERY
+    SELECT format(CASE WHEN r.oid IS NULL THEN 'role "%s" does not exist here, and gets no grant for tenant "%s"'
+                       ELSE 'role "%s" has a grant for tenant "%s" again' END, n, tenant)
+    FROM jsonb_array_elements_text(roles) n LEFT JOIN pg_roles r ON r.rolname = n WHERE r.oid IS NULL OR replacing AND NOT had ? n;
+END
+$$;
+
+-- Anyone can compute a checksum, so what was stored is held to the store's promises too.
+CREATE OR REPLACE FUNCTION eventloom._end_load(tenant text, header jsonb) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
 DECLARE
     head bigint := eventloom._head(tenant);
     fault text := coalesce(eventloom._log_fault(tenant, header -> 'counts' -> 'event'), eventloom._reference_fault(tenant, head));
 BEGIN
     IF fault IS NOT NULL THEN
         PERFORM eventloom._refuse_export(fault);
+    ELSIF NOT header ? 'tables' THEN
+        RETURN;
     END IF;
-    IF head > 0 AND EXISTS (SELECT FROM eventloom.projections p WHERE p.handler IS NOT NULL) THEN
+    PERFORM eventloom._check_references(tenant);
+    PERFORM eventloom._advance_sequences(tenant);
+    PERFORM eventloom._advance_sequence(s.sequence, (header -> 'tables' -> s.name -> 'sequences' ->> s.column_name)::bigint)
+    FROM eventloom._row_sequences s;
+
+    -- The model of a projection that was inline has every event.
+    PERFORM eventloom._check_triggers('eventloom.checkpoints', 'INSERT, UPDATE');
+    INSERT INTO eventloom.checkpoints (tenant, name, version, tenant_offset)
+    SELECT tenant, p.name, p.version, head FROM eventloom.projections p
+    WHERE p.mode = 'async' AND eventloom._exported_mode(header, p.name, p.version) = 'inline'
+    ON CONFLICT ON CONSTRAINT checkpoints_pkey DO UPDATE SET tenant_offset = head;
+END
+$$;
+
+-- What the audit keeps of a header.
+CREATE OR REPLACE FUNCTION eventloom._export_summary(header jsonb) RETURNS jsonb
+    LANGUAGE sql IMMUTABLE RETURN header - '{kind, tables, projections}'::text[];
+
+CREATE OR REPLACE FUNCTION eventloom._end_import(tenant text, header jsonb) RETURNS bigint
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    head bigint := eventloom._head(tenant);
+    unbuilt text;
+    warning text;
+BEGIN
+    PERFORM eventloom._end_load(tenant, header);
+    SELECT string_agg(format('"%s" version %s', p.name, p.version), ', ' ORDER BY p.name, p.version) INTO unbuilt
+    FROM eventloom.projections p
+    WHERE p.mode = 'inline' AND eventloom._exported_mode(header, p.name, p.version) IS DISTINCT FROM 'inline';
+    IF head > 0 AND NOT header ? 'tables' AND EXISTS (SELECT FROM eventloom.projections p WHERE p.handler IS NOT NULL) THEN
         RAISE WARNING 'an import fills no read model: replay the projections of tenant "%"', tenant;
+    ELSIF head > 0 AND unbuilt IS NOT NULL THEN
+        RAISE WARNING 'the export lacks the read models of %: rebuild them for tenant "%"', unbuilt, tenant;
     END IF;
-    PERFORM eventloom._audit('import_tenant', tenant, header - 'kind');
+    FOR warning IN SELECT eventloom._load_grants(tenant, header -> 'grants', replacing => false) LOOP
+        RAISE WARNING '%', warning;
+    END LOOP;
+    PERFORM eventloom._audit('import_tenant', tenant, eventloom._export_summary(header));
     RETURN head;
 END
 $$;

@@ -74,6 +74,13 @@ ADMINISTRATION = """
     SELECT eventloom.erase_stream('acme', 'secret-1', 'asked to');
     SELECT eventloom.shard_readiness(2);"""
 
+# What a move that was given up can leave. Release 0.1.0 has none of these tables.
+MOVE_RECORDS = """
+    INSERT INTO eventloom.tenant_moves (tenant, move_id, phase, peer, rows_left)
+    VALUES ('globex', gen_random_uuid(), 'kept', 'west', false);
+    INSERT INTO eventloom.move_markers VALUES ('globex', gen_random_uuid());
+    INSERT INTO eventloom.widened_identities VALUES ('app.totals', 'd', NULL);"""
+
 PLACE = """SELECT tenant_offset, event_id, was_idempotent_replay
            FROM eventloom.append('order-1', 0, 'place', %s)"""
 EVENTS = json.dumps([{"type": "Placed", "data": PAYLOAD, "tags": ["order:1", "customer:7"]},
@@ -121,6 +128,8 @@ def fill(db):
     db.execute(PLACE, [EVENTS], "clerk")
     db.execute(ACTIVITY, user="clerk")
     db.psql(ADMINISTRATION, "operator")
+    if db.value("SELECT to_regclass('eventloom.tenant_moves') IS NOT NULL"):
+        db.execute(MOVE_RECORDS)
 
 
 @dataclass

@@ -123,10 +123,7 @@ def test_the_documented_restore_leaves_no_copy_and_respects_a_hold(db, acme, tmp
         acme.execute(f"SELECT eventloom.decide_retention('acme', {decision})")
     decisions = db.execute("TABLE eventloom.retention_decisions")
 
-    page = (ROOT / "docs/export.md").read_text()
-    recipe = page[page.index("## Restore one tenant"):page.index("## Refusals")]
-    db.server.run("psql", "-Xq", db.conninfo(db.create_role("eventloom_admin")), cwd=tmp_path,
-                  input="".join(re.findall(r"```sql\n(.*?)```", recipe, re.DOTALL)))
+    run_documented(db, "restore_tenant", tmp_path, check=not decision)
     assert db.execute("SELECT tenant, state, eventloom._head(tenant) FROM eventloom.tenants "
                       "ORDER BY 1") == [("acme", "active", 2 if decision else 1),
                                         ("other", "active", 1)]

@@ -57,7 +57,7 @@ SELECT matches(refusal(records), cause, cause) FROM (VALUES
     ($$SELECT record FROM exported, generate_series(1, 2)$$, 'repeated or mixed'),
     ($$SELECT record FROM exported UNION ALL SELECT record FROM exported WHERE record ? 'state'$$, 'snapshot.*partly repeated'),
     ($$SELECT replace(record::text, '1.50', '1.51')::jsonb FROM exported$$, 'edited'),
-    ($$SELECT replace(record::text, '"format": 1', '"format": 2')::jsonb FROM exported$$, 'format is not 1'),
+    ($$SELECT replace(record::text, '"format": 1', '"format": 3')::jsonb FROM exported$$, 'format is not 1'),
     ($$SELECT record FROM exported UNION ALL VALUES ('[1]'::jsonb)$$, 'not export records'),
     ($$SELECT record::text FROM exported$$, 'exactly one jsonb column'),
     (resealed('{"tenant_offset": 9999}'), 'gap'), (resealed('{"stream": "other"}'), 'gap'),

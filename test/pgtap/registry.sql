@@ -39,13 +39,13 @@ SELECT is(outcome('boss', NULL, $$SELECT import_tenant('copy', 'exported')$$), '
 SELECT set_eq($$SELECT id, body FROM notes WHERE tenant = 'copy'$$, $$SELECT id, body FROM notes WHERE tenant = 'a'$$,
               'with the new table''s rows');
 
-SELECT _fence('a'), _receive_tenant('moved', 'moved', 'move_tenant');
-SELECT _store_chunk('moved', _log_chunk('a', 0, final => true));
-SELECT set_eq($$SELECT id, body FROM notes WHERE tenant = 'moved'$$, $$SELECT id, body FROM notes WHERE tenant = 'a'$$,
-              'a move copies them');
+DELETE FROM notes WHERE (tenant, id) = ('a', 1);
+INSERT INTO notes VALUES ('a', 3, '"later"');
+CALL restore_tenant('a', 'exported');
+SELECT set_eq($$SELECT id FROM notes WHERE tenant = 'a'$$, '{1, 2}'::integer[], 'a restore replaces them');
 
-SELECT decide_retention('a', 'delete', 'asked to');
+SELECT suspend_tenant('a'), decide_retention('a', 'delete', 'asked to');
 CALL delete_tenant('a');
-SELECT set_eq('SELECT tenant FROM notes', '{b, copy, moved}'::text[], 'and a deletion removes them');
+SELECT set_eq('SELECT tenant FROM notes', '{b, copy}'::text[], 'and a deletion removes them');
 
 SELECT finish();

@@ -93,7 +93,7 @@ INVARIANTS = {
 }
 
 OUTLIVE_A_TENANT = {"eventloom.tenants", "eventloom.audit", "eventloom.retention_decisions",
-                    "eventloom.shard_plan"}
+                    "eventloom.shard_plan", "eventloom.tenant_moves"}
 
 DELETION_IS_COMPLETE = """
     SELECT detail ? 'complete' FROM eventloom.audit

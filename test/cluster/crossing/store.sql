@@ -81,9 +81,11 @@ SELECT eventloom.create_projection('tally', 1, 'tally_1', 'inline'),
        eventloom.create_projection('mailer', 2, mode => 'external', types => '{Paid}'),
        eventloom.create_projection('indexer', 1, mode => 'external');
 
--- Sources for imports: two exports, and the first n events of another store.
+-- Sources for imports and restores: two exports, each tenant's last backup, and the first n events of another store.
 CREATE TABLE export_1 (record jsonb);
 CREATE TABLE export_2 (record jsonb);
+CREATE TABLE backups (owner text, record jsonb);
+CREATE VIEW backup AS SELECT record FROM backups WHERE owner = current_setting('backup.of');
 CREATE VIEW old_events AS
 SELECT n * 10 AS position, 's' || n % 3 + 1 AS stream, (ARRAY['Placed', 'Paid'])[n % 2 + 1] AS type,
        jsonb_build_object('amount', n) AS data, ARRAY['red'] AS tags
@@ -91,4 +93,4 @@ FROM generate_series(1, current_setting('old.events')::int) n;
 
 RESET ROLE;
 GRANT SELECT, INSERT, UPDATE, DELETE ON notes, orders, carts, accounts, parcels, coupons, devices TO eventloom_writer;
-GRANT SELECT, INSERT, DELETE ON export_1, export_2, old_events TO eventloom_admin;
+GRANT SELECT, INSERT, DELETE ON export_1, export_2, backups, backup, old_events TO eventloom_admin;

@@ -138,6 +138,7 @@ CASES = [
     rows_of("export_tenant('big')", linear=LOG + " rolled_back"),
     call("import_tenant('NEW', 'small_export')"),
     call("import_tenant('NEW', 'big_export')", linear=LOG, batch_memory=8 * 2**20),
+    rows_of("export_tenant('small', true, true)", linear="tables", holds="tables"),
 
     # Reports
     rows_of("validate_tenancy()", linear="tenants tables", holds="tables"),
@@ -149,6 +150,9 @@ CASES = [
 
     # Last, because others would pay for what these leave behind.
     call("erase_stream('big', 'long', 'asked')", linear=LOG),
+    # A restore reads the audit for erasures.
+    Case("CALL restore_tenant('NEW', 'big_export')", linear=f"tenants tables {LOG}", holds="tables",
+         batch_memory=8 * 2**20),
     Case("CALL delete_tenant('NEW')", before=leaving("SELECT import_events('NEW', 'history')"),
          linear="events tables", holds="tables"),
     # Its handler updates one row for every event, which in a single transaction is quadratic.

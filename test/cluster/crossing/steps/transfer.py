@@ -1,4 +1,4 @@
-"""Exports and imports."""
+"""Exports, imports and restores."""
 
 from ..sessions import Broken, call
 from ..store import ADMINS
@@ -44,3 +44,24 @@ def import_tenant(turn):
 def import_events(turn):
     turn.run(f"SET LOCAL old.events = {turn.random.randrange(1, 8)}",
              f"SELECT {call('import_events', turn.tenant, 'old_events')}")
+
+
+@step(1.5, ADMINS, "LM005", prefers=LIVING)
+def back_up(turn):
+    export = call("export_tenant", turn.tenant, protected_rows=turn.random.random() < 0.7,
+                  grants=turn.pick(True, False))
+    turn.run(f"DELETE FROM backups WHERE owner = '{turn.tenant}'",
+             f"INSERT INTO backups SELECT '{turn.tenant}', {export}")
+
+
+@step(1.5, ("shop",), "LM009 23503", needs_read_committed=True, commits=True,
+      prefers=(*LIVING, "deleted"), clears_way=0.6)
+def restore_tenant(turn):
+    """An export without rows leaves the tenant's row in `imports`, which must fit the new log."""
+    if not turn.look(f"SELECT 1 FROM backups WHERE owner = '{turn.tenant}' LIMIT 1"):
+        return False
+    turn.run(f"SET LOCAL backup.of = '{turn.tenant}'",
+             f"CALL {call('restore_tenant', turn.tenant, 'backup')}",
+             f"SELECT {call('set_tenant', turn.tenant)}",
+             "UPDATE imports SET head = least(head, (SELECT count(*) FROM eventloom.events))",
+             f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}")

@@ -1,0 +1,1 @@
+GRANT EXECUTE ON PROCEDURE eventloom.restore_tenant TO eventloom_admin;

@@ -1,0 +1,164 @@
+-- The read models that a restore must rebuild, because the export lacks them.
+--
+-- Nothing declares which tables a handler writes. So a trial, which is rolled back, empties the tables that the export
+-- lacks and runs the handlers over the present log. A table that gets its rows back is a read model. One that gets none
+-- is the application's, and is left alone. Anything else would lose rows or invent them, and is refused.
+
+CREATE OR REPLACE FUNCTION eventloom._run_handler(
+    tenant text, name text, version integer, after bigint, up_to bigint, keep_appends boolean
+) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_run_handler';
+
+-- Takes back what a handler has just appended: the log has its answers to these events already.
+CREATE OR REPLACE FUNCTION eventloom._cut_log(tenant text, head bigint) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+BEGIN
+    IF eventloom._head(tenant) > head THEN
+        DELETE FROM eventloom.snapshots s USING eventloom.events e
+        WHERE (s.tenant, s.stream, s.stream_version) = (tenant, e.stream, e.stream_version) AND e.tenant = tenant AND e.tenant_offset > head;
+        DELETE FROM eventloom.event_tags t WHERE t.tenant = tenant AND t.tenant_offset > head;
+        DELETE FROM eventloom.events e WHERE e.tenant = tenant AND e.tenant_offset > head;
+    END IF;
+END
+$$;
+
+-- Gives a handler a stretch of the log. An event that an administrator has skipped may fail again.
+CREATE OR REPLACE FUNCTION eventloom._rerun(
+    tenant text, name text, version integer, after bigint, up_to bigint, keep_appends boolean
+) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    skipped bigint;
+    context text;
+BEGIN
+    PERFORM eventloom._make_constraints_immediate();
+    BEGIN
+        FOR skipped IN SELECT DISTINCT (a.detail ->> 'checkpoint')::bigint FROM eventloom.audit a
+                       WHERE (a.tenant, a.action) = (tenant, 'skip_event')
+                         AND a.detail @> jsonb_build_object('name', name, 'version', version) ORDER BY 1
+        LOOP
+            CONTINUE WHEN skipped <= after OR skipped > up_to;
+            PERFORM eventloom._run_handler(tenant, name, version, after, skipped - 1, keep_appends);
+            after := skipped;
+            BEGIN
+                PERFORM eventloom._run_handler(tenant, name, version, skipped - 1, skipped, keep_appends);
+            EXCEPTION WHEN transaction_rollback OR lock_not_available THEN
+                RAISE;
+            WHEN OTHERS THEN
+                NULL;
+            END;
+        END LOOP;
+        PERFORM eventloom._run_handler(tenant, name, version, after, up_to, keep_appends);
+    EXCEPTION WHEN transaction_rollback OR lock_not_available THEN
+        RAISE;
+    WHEN OTHERS THEN
+        GET STACKED DIAGNOSTICS context = PG_EXCEPTION_CONTEXT;
+        RAISE SQLSTATE 'LM009' USING
+            MESSAGE = format('tenant "%s" cannot be restored: projection "%s" version %s fails with SQLSTATE %s%s', tenant, name,
+                             version, SQLSTATE, substring(context FROM ', at offset \d+')),
+            DETAIL = SQLERRM, HINT = 'Correct its handler, or drop the projection.';
+    END;
+END
+$$;
+
+-- Runs the handlers whose models the export lacks, as far as their checkpoints.
+CREATE OR REPLACE FUNCTION eventloom._rerun_unexported(tenant text, header jsonb) RETURNS void
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom._rerun(_rerun_unexported.tenant, p.name, p.version, 0,
+                            CASE p.mode WHEN 'inline' THEN eventloom._head(_rerun_unexported.tenant) ELSE c.tenant_offset END, false)
+    FROM eventloom.projections p
+    LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (_rerun_unexported.tenant, p.name, p.version)
+    WHERE p.handler IS NOT NULL AND eventloom._exported_mode(header, p.name, p.version) IS NULL
+    ORDER BY p.mode DESC, p.name, p.version
+$$;
+
+-- The application's tables that this transaction has locked for writing. A rolled-back trial leaves no lock.
+CREATE OR REPLACE FUNCTION eventloom._written_tables() RETURNS regclass[]
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT ARRAY(SELECT DISTINCT coalesce(pg_partition_root(c.oid), c.oid::regclass)
+                 FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
+                 WHERE l.pid = pg_backend_pid() AND l.mode = 'RowExclusiveLock' AND c.relkind IN ('r', 'p', 'f')
+                   AND c.relpersistence <> 't' AND c.relnamespace NOT IN ('eventloom'::regnamespace, 'pg_catalog'::regnamespace))
+$$;
+
+-- A table that was not emptied would get the effects of old events a second time.
+CREATE OR REPLACE FUNCTION eventloom._require_writes_within(tenant text, writable regclass[]) RETURNS void
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom._refuse_restore(tenant,
+               format('a handler writes to %s, whose rows neither the export nor the log can bring back', string_agg(t::text, ', ')),
+               'Restore an export made with protected_rows => true, or drop the projection.')
+    FROM unnest(eventloom._written_tables()) t WHERE t <> ALL (writable) HAVING count(*) > 0
+$$;
+
+-- Returns the tables to empty, apart from the exported ones. What an interrupted deletion has left goes too.
+CREATE OR REPLACE FUNCTION eventloom._find_read_models(tenant text, header jsonb, deleted boolean, writable regclass[])
+    RETURNS regclass[]
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    exported regclass[] := eventloom._exported_tables(header);
+    models regclass[] := ARRAY(SELECT t.relation FROM eventloom._row_tables t WHERE t.relation <> ALL (exported) ORDER BY t.name);
+    present jsonb;
+    rebuilt jsonb;
+    unwritten regclass[];
+    difference text;
+BEGIN
+    IF deleted THEN
+        RETURN models;
+    ELSIF NOT EXISTS (SELECT FROM eventloom.projections p
+                      WHERE p.handler IS NOT NULL AND eventloom._exported_mode(header, p.name, p.version) IS NULL) THEN
+        RETURN '{}'::regclass[];
+    END IF;
+    SELECT coalesce(jsonb_object_agg(c.relation, c.rows), '{}') INTO present FROM eventloom._row_counts(tenant, models) c;
+    IF eventloom._head(tenant) = 0 OR models = '{}' THEN
+        RETURN ARRAY(SELECT t FROM unnest(models) t WHERE NOT present ? t::text);
+    END IF;
+
+    -- A handler may read the application's tables, so the last trial has those.
+    LOOP
+        BEGIN
+            PERFORM eventloom._clear_rows(tenant, t) FROM unnest(models || exported) t;
+            PERFORM eventloom._rerun_unexported(tenant, header);
+            PERFORM eventloom._require_writes_within(tenant, writable || models || exported);
+            SELECT coalesce(jsonb_object_agg(c.relation, c.rows), '{}') INTO rebuilt FROM eventloom._row_counts(tenant, models) c;
+            RAISE SQLSTATE 'P0U00';
+        EXCEPTION WHEN SQLSTATE 'P0U00' THEN
+            unwritten := ARRAY(SELECT t FROM unnest(models) t WHERE present ? t::text AND NOT rebuilt ? t::text);
+        END;
+        EXIT WHEN unwritten = '{}';
+        models := ARRAY(SELECT t FROM unnest(models) t WHERE t <> ALL (unwritten));
+    END LOOP;
+
+    SELECT string_agg(format('%s has %s rows of it, and its log gives %s', r.key, coalesce(present -> r.key, '0'), r.value), '; ')
+    INTO difference FROM jsonb_each(rebuilt) r WHERE r.value IS DISTINCT FROM present -> r.key;
+    IF difference IS NOT NULL THEN
+        PERFORM eventloom._refuse_restore(tenant, 'the export lacks rows that handlers cannot rebuild: ' || difference,
+            'Restore an export made with protected_rows => true. To give up all of the tenant''s rows, delete it first.');
+    END IF;
+    RETURN models;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom._rebuild_read_models(tenant text, header jsonb, writable regclass[]) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    locked regclass[] := eventloom._written_tables();
+BEGIN
+    PERFORM eventloom._rerun_unexported(tenant, header);
+    PERFORM eventloom._require_writes_within(tenant, writable || locked);
+
+    -- A projection that has become inline has yet to handle what follows its checkpoint.
+    PERFORM eventloom._rerun(tenant, p.name, p.version, coalesce(c.tenant_offset, 0), eventloom._head(tenant), true)
+    FROM eventloom.projections p
+    LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (tenant, p.name, p.version)
+    WHERE p.mode = 'inline' AND eventloom._exported_mode(header, p.name, p.version) = 'async' ORDER BY p.name, p.version;
+    DELETE FROM eventloom.checkpoints c USING eventloom.projections p
+    WHERE (c.tenant, c.name, c.version) = (tenant, p.name, p.version) AND p.mode = 'inline';
+END
+$$;
+
+REVOKE ALL ON FUNCTION eventloom._run_handler, eventloom._cut_log, eventloom._rerun, eventloom._rerun_unexported,
+    eventloom._written_tables, eventloom._require_writes_within, eventloom._find_read_models, eventloom._rebuild_read_models
+FROM PUBLIC;

@@ -1,0 +1,1 @@
+"""One tenant's backup: exports with rows and grants, and restore_tenant."""
