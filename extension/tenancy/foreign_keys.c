@@ -16,6 +16,7 @@
 #include "catalog/partition.h"
 #include "catalog/pg_constraint.h"
 #include "commands/trigger.h"
+#include "executor/executor.h"
 #include "fmgr.h"
 #include "miscadmin.h"
 #include "rewrite/rowsecurity.h"
@@ -51,15 +52,11 @@ foreign_keys_check_is_filtered(void)
 	return running != NULL && OidIsValid(running->filtered_role);
 }
 
-static bool
-has_tenant_policy(Relation table)
+/* The server runs a foreign key's queries, and no others that write, with this flag. */
+bool
+foreign_keys_is_query(int executor_flags)
 {
-	ListCell *cell;
-
-	foreach(cell, table->rd_rsdesc->policies)
-		if (strcmp(((RowSecurityPolicy *) lfirst(cell))->policy_name, TENANT_POLICY) == 0)
-			return true;
-	return false;
+	return (executor_flags & EXEC_FLAG_SKIP_TRIGGERS) != 0 && InNoForceRLSOperation();
 }
 
 /* Such a statement is always at the top level. */
@@ -83,7 +80,7 @@ is_detaching_concurrently(void)
 static List *
 on_policies(CmdType command, Relation table)
 {
-	if (running != NULL && has_tenant_policy(table))
+	if (running != NULL && protect_tenant_policy(table) != NULL)
 	{
 		/* It commits halfway, so a check at its end would be too late. */
 		if (is_detaching_concurrently())

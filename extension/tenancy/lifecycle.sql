@@ -50,6 +50,10 @@ BEGIN
 END
 $$;
 
+-- Sessions remember which tenants may read their protected tables: see fence.c.
+CREATE OR REPLACE FUNCTION eventloom._announce_fence() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_announce_fence';
+
 CREATE OR REPLACE FUNCTION eventloom._set_state(tenant text, state text, action text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -58,6 +62,9 @@ BEGIN
     WHERE t.tenant = _set_state.tenant AND t.state <> _set_state.state;
     IF FOUND THEN
         PERFORM eventloom._audit(action, tenant, jsonb_build_object('state', state)), eventloom._wake(tenant);
+        IF state <> ALL (eventloom._states('write')) THEN
+            PERFORM eventloom._announce_fence();
+        END IF;
     END IF;
 END
 $$;

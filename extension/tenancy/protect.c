@@ -9,9 +9,11 @@
 
 #include "executor/spi.h"
 #include "fmgr.h"
+#include "utils/rel.h"
 
 #include "store/catalog.h"
 #include "store/privileged.h"
+#include "tenancy/protect.h"
 
 PG_FUNCTION_INFO_V1(eventloom_protect_table);
 PG_FUNCTION_INFO_V1(eventloom_unprotect_table);
@@ -19,6 +21,18 @@ PG_FUNCTION_INFO_V1(eventloom_is_protecting);
 
 /* While this is set, tables pass through states that the event triggers would report. */
 static bool protecting;
+
+const RowSecurityPolicy *
+protect_tenant_policy(Relation table)
+{
+	ListCell *cell;
+
+	if (table->rd_rsdesc != NULL)
+		foreach(cell, table->rd_rsdesc->policies)
+			if (strcmp(((RowSecurityPolicy *) lfirst(cell))->policy_name, TENANT_POLICY) == 0)
+				return lfirst(cell);
+	return NULL;
+}
 
 /* Runs a query that alters the table, and returns whether it changed anything. */
 static bool

@@ -19,6 +19,7 @@
 #include "base/name.h"
 #include "base/sqlstate.h"
 #include "store/catalog.h"
+#include "tenancy/fence.h"
 #include "tenancy/foreign_keys.h"
 #include "tenancy/grants.h"
 #include "tenancy/scope.h"
@@ -85,6 +86,7 @@ scope_init(void)
 
 	/* The owner of a database is a member of pg_database_owner. */
 	CacheRegisterSyscacheCallback(DATABASEOID, on_role_change, (Datum) 0);
+	fence_init();
 }
 
 static bool
@@ -156,9 +158,9 @@ is_allowed(const text *tenant)
 	return true;
 }
 
-/* The scope of a role that has set none. */
+/* The scope of a role that has set none; empty if it has none. */
 static const char *
-implied_tenant(void)
+find_implied_tenant(void)
 {
 	if (confinement_setting[0] != '\0')
 		return confinement_setting;
@@ -172,7 +174,15 @@ implied_tenant(void)
 		if (only != NULL)
 			text_to_cstring_buffer(only, known.only_grant, sizeof(known.only_grant));
 	}
-	if (known.only_grant[0] == '\0')
+	return known.only_grant;
+}
+
+static const char *
+implied_tenant(void)
+{
+	const char *tenant = find_implied_tenant();
+
+	if (tenant[0] == '\0')
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_NO_TENANT_IN_SCOPE), errmsg("no tenant is in scope"),
@@ -181,7 +191,7 @@ implied_tenant(void)
 					   "To alter a protected table for all tenants, pass the statement to eventloom.run_as_owner().")
 				 : errhint("Call eventloom.set_tenant() in the same transaction, or pass "
 						   "its result as the tenant argument.")));
-	return known.only_grant;
+	return tenant;
 }
 
 /* The message is the same whether or not the tenant exists. */
@@ -271,6 +281,28 @@ scope_tenant(const text *requested)
 						errhint("Change the scope with eventloom.set_tenant().")));
 	}
 	return tenant;
+}
+
+text *
+scope_tenant_if_any(void)
+{
+	text *tenant;
+
+	refresh_known();
+	tenant = cstring_to_text(tenant_setting[0] != '\0' ? tenant_setting : find_implied_tenant());
+	return is_allowed(tenant) ? tenant : NULL;
+}
+
+const char *
+scope_claimed(void)
+{
+	if (tenant_setting[0] != '\0')
+		return tenant_setting;
+	if (confinement_setting[0] != '\0')
+		return confinement_setting;
+	if (known.role != GetUserId() || known.generation != catalog_generation() + role_changes)
+		return "";
+	return known.multi_tenant ? known.only_grant : DEFAULT_TENANT;
 }
 
 void

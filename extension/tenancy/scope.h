@@ -30,6 +30,12 @@ extern bool scope_is_multi_tenant(void);
  */
 extern text *scope_tenant(const text *requested);
 
+/* The same, but NULL instead of an error. */
+extern text *scope_tenant_if_any(void);
+
+/* The scope, unchecked; empty if there is none, or if finding it would take a look-up. */
+extern const char *scope_claimed(void);
+
 /* Raises LM004 unless the current role could scope to the tenant. */
 extern void scope_require_allowed(const text *tenant);
 

@@ -58,8 +58,8 @@ find_row(Cursor *cursor, const text *tenant)
 	return false;
 }
 
-TenantState
-tenants_state(const text *tenant)
+static TenantState
+read_state(const text *tenant, LOCKMODE released)
 {
 	Relation table = catalog_open_table(TABLE_TENANTS, AccessShareLock);
 	TenantState state = TENANT_UNKNOWN;
@@ -69,8 +69,20 @@ tenants_state(const text *tenant)
 	if (find_row(&cursor, tenant))
 		state = row_state(&cursor);
 	cursor_close(&cursor);
-	table_close(table, NoLock);
+	table_close(table, released);
 	return state;
+}
+
+TenantState
+tenants_state(const text *tenant)
+{
+	return read_state(tenant, NoLock);
+}
+
+TenantState
+tenants_peek_state(const text *tenant)
+{
+	return read_state(tenant, AccessShareLock);
 }
 
 /*

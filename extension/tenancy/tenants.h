@@ -11,6 +11,9 @@
 
 extern TenantState tenants_state(const text *tenant);
 
+/* The same, but keeps no lock on the table: a long read must not hold up an update. */
+extern TenantState tenants_peek_state(const text *tenant);
+
 /* Locks the row, if there is one, until the transaction ends. */
 extern TenantState tenants_lock(const text *tenant);
 

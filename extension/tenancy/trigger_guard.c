@@ -17,7 +17,6 @@
 #include "commands/trigger.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
-#include "rewrite/rowsecurity.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
@@ -27,6 +26,7 @@
 
 #include "base/name.h"
 #include "base/sqlstate.h"
+#include "tenancy/foreign_keys.h"
 #include "tenancy/grants.h"
 #include "tenancy/protect.h"
 #include "tenancy/trigger_guard.h"
@@ -45,18 +45,6 @@ static bool
 is_ours(Oid schema)
 {
 	return schema == get_namespace_oid("eventloom", false);
-}
-
-static bool
-has_tenant_policy(Relation table)
-{
-	ListCell *cell;
-
-	if (table->rd_rsdesc != NULL)
-		foreach(cell, table->rd_rsdesc->policies)
-			if (strcmp(((RowSecurityPolicy *) lfirst(cell))->policy_name, TENANT_POLICY) == 0)
-				return true;
-	return false;
 }
 
 static bool
@@ -80,7 +68,7 @@ check_table(Relation table)
 				(errcode(ERRCODE_GATE_REFUSED),
 				 errmsg("a trigger would use the caller's temporary table \"%s\"", name),
 				 errhint("Have the trigger's function name its tables with their schemas.")));
-	if (!has_tenant_policy(table))
+	if (protect_tenant_policy(table) == NULL)
 		return;
 	if (!is_ours(RelationGetNamespace(table)))
 	{
@@ -163,17 +151,10 @@ check_triggers(Relation table, CmdType command, bool only_after, bool has_rows)
 	}
 }
 
-/* The server runs a foreign key's queries, and no others that write, with this flag. */
-static bool
-is_foreign_key_query(int flags)
-{
-	return (flags & EXEC_FLAG_SKIP_TRIGGERS) != 0 && InNoForceRLSOperation();
-}
-
 static void
 on_executor_start(QueryDesc *query, int flags)
 {
-	bool guarded = active != NULL && !is_foreign_key_query(flags);
+	bool guarded = active != NULL && !foreign_keys_is_query(flags);
 	bool in_trigger = guarded && trigger_depth() > active->trigger_depth;
 	ListCell *cell;
 
@@ -198,7 +179,7 @@ check_action(const QueryDesc *query)
 		Relation table = ((ResultRelInfo *) lfirst(cell))->ri_RelationDesc;
 
 		check_triggers(table, query->operation, true, has_rows);
-		if (has_rows && active->knows_tables && has_tenant_policy(table) &&
+		if (has_rows && active->knows_tables && protect_tenant_policy(table) != NULL &&
 			trigger_depth() == active->trigger_depth + 1 &&
 			!list_member_oid(active->unfinished_tables, RelationGetRelid(table)))
 			ereport(ERROR, (errcode(ERRCODE_GATE_REFUSED),
@@ -214,7 +195,7 @@ static void
 on_executor_end(QueryDesc *query)
 {
 	if (active != NULL && active->tenant != NULL && query->operation != CMD_SELECT &&
-		is_foreign_key_query(query->estate->es_top_eflags))
+		foreign_keys_is_query(query->estate->es_top_eflags))
 		check_action(query);
 	next_end_hook(query);
 }
@@ -251,6 +232,12 @@ trigger_guard_run(TriggerGuard *guard, void (*work)(void *state), void *state)
 	}
 	PG_END_TRY();
 	active = outer;
+}
+
+bool
+trigger_guard_is_active(void)
+{
+	return active != NULL;
 }
 
 bool

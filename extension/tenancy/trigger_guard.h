@@ -22,6 +22,8 @@ typedef struct TriggerGuard
 /* Does the work, as the current role, and raises an error where the guard objects. */
 extern void trigger_guard_run(TriggerGuard *guard, void (*work)(void *state), void *state);
 
+extern bool trigger_guard_is_active(void);
+
 /* Whether the tenant's rows are being deleted here, so that its triggers may change them. */
 extern bool trigger_guard_is_deleting(const text *tenant);
 

@@ -60,6 +60,15 @@ typedef struct TenantRows
 	int64 count;
 } TenantRows;
 
+typedef struct Reading
+{
+	const TenantRows *rows;
+	const char *query;
+	bool read_only;
+	Tuplestorestate *result;
+	SPIPlanPtr plan;
+} Reading;
+
 static void
 set_option(const char *name, const char *value)
 {
@@ -218,28 +227,36 @@ offer_tuples(const char *name, TupleDesc columns, Tuplestorestate *tuples)
 	SPI_register_relation(relation);
 }
 
-static RunAs
-begin_reading(const TenantRows *rows)
+static void
+execute_reading(void *state)
 {
+	Reading *reading = state;
+
+	reading->plan = execute(reading->rows, reading->query, reading->read_only, reading->result);
+}
+
+/* As `execute`, but it becomes the owner first. The guard lets it read a fenced copy. */
+static SPIPlanPtr
+read_as_owner(const TenantRows *rows, const char *query, bool read_only, Tuplestorestate *result)
+{
+	Reading reading = {rows, query, read_only, result};
 	RunAs previous =
 		run_as_begin(rows->table->rd_rel->relowner, rows->tenant, "pg_catalog, pg_temp");
 
 	fix_output_settings();
-	return previous;
+	trigger_guard_run(&(TriggerGuard){0}, execute_reading, &reading);
+	run_as_end(previous);
+	return reading.plan;
 }
 
 /* Returns the only column, a text, of a query under the calling statement's snapshot. */
 static Datum
 return_texts(FunctionCallInfo fcinfo, const TenantRows *rows, const char *query)
 {
-	RunAs previous;
-
 	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
-	previous = begin_reading(rows);
 	SPI_connect();
-	execute(rows, query, true, ((ReturnSetInfo *) fcinfo->resultinfo)->setResult);
+	read_as_owner(rows, query, true, ((ReturnSetInfo *) fcinfo->resultinfo)->setResult);
 	SPI_finish();
-	run_as_end(previous);
 	table_close(rows->table, NoLock);
 	return (Datum) 0;
 }
@@ -276,20 +293,14 @@ eventloom_probe_rows(PG_FUNCTION_ARGS)
 	TenantRows other = open_rows(fcinfo, 3, AccessShareLock);
 	Tuplestorestate *keys = tuplestore_begin_heap(false, false, work_mem);
 	CachedPlanSource *source;
-	RunAs previous;
 	bool found;
 
 	SPI_connect();
-	previous = begin_reading(&rows);
 	source = linitial(SPI_plan_get_plan_sources(
-		execute(&rows, TextDatumGetCString(call_required(fcinfo, 2, "keys")), false, keys)));
-	run_as_end(previous);
-
+		read_as_owner(&rows, TextDatumGetCString(call_required(fcinfo, 2, "keys")), false, keys)));
 	offer_tuples("keys", source->resultDesc, keys);
-	previous = begin_reading(&other);
-	execute(&other, TextDatumGetCString(call_required(fcinfo, 4, "probe")), false, NULL);
+	read_as_owner(&other, TextDatumGetCString(call_required(fcinfo, 4, "probe")), false, NULL);
 	found = SPI_processed > 0;
-	run_as_end(previous);
 	SPI_finish();
 
 	tuplestore_end(keys);

@@ -40,8 +40,7 @@ definition_of(Relation sequence)
 	return definition;
 }
 
-/* The last of from, from + step, ... that is not beyond `past`. The distance may exceed an int64.
- */
+/* The last of from, from + step, ... up to `past`. The distance may exceed an int64. */
 static int64
 last_value_up_to(int64 from, int64 step, int64 past)
 {
