@@ -145,12 +145,13 @@ CREATE OR REPLACE FUNCTION eventloom._rebuild_read_models(tenant text, header js
 #variable_conflict use_variable
 DECLARE
     locked regclass[] := eventloom._written_tables();
+    head bigint := eventloom._head(tenant);
 BEGIN
     PERFORM eventloom._rerun_unexported(tenant, header);
     PERFORM eventloom._require_writes_within(tenant, writable || locked);
 
     -- A projection that has become inline has yet to handle what follows its checkpoint.
-    PERFORM eventloom._rerun(tenant, p.name, p.version, coalesce(c.tenant_offset, 0), eventloom._head(tenant), true)
+    PERFORM eventloom._rerun(tenant, p.name, p.version, coalesce(c.tenant_offset, 0), head, true)
     FROM eventloom.projections p
     LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (tenant, p.name, p.version)
     WHERE p.mode = 'inline' AND eventloom._exported_mode(header, p.name, p.version) = 'async' ORDER BY p.name, p.version;

@@ -116,10 +116,10 @@ CREATE TABLE public.private AS SELECT record FROM exported;
 SELECT is(outcome('boss', NULL, $$SELECT import_tenant('c', 'private')$$), '42501', 'the source is read with the caller''s rights');
 SELECT is(outcome('app', 'a', $$SELECT export_tenant('a')$$), '42501', 'exports are for administrators');
 
-SELECT _fence('b');
+UPDATE tenants SET state = 'moved' WHERE tenant = 'b';
 SELECT is(outcome('boss', NULL, $$SELECT export_tenant('b')$$), 'LM005', 'the copy that a move leaves is not exported');
 
--- Restoring a tenant in place, as the manual does it
+-- Importing over a deleted tenant
 SET ROLE boss;
 CREATE TABLE public.handled (tenant text, mode text);
 CREATE FUNCTION public.note_inline(e envelope) RETURNS void LANGUAGE sql AS $$INSERT INTO handled (mode) VALUES ('inline')$$;
