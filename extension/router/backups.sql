@@ -78,8 +78,12 @@ BEGIN
         PERFORM eventloom._receive_tenant(tenant, 'moved', 'restore_tenant')
         FROM eventloom.tenants t WHERE t.tenant = tenant AND t.state = 'deleted';
         PERFORM eventloom_router._reserve_tenant(tenant, false,
-            (SELECT s.shard FROM eventloom.audit a JOIN eventloom_router.shards s ON s.shard = a.detail ->> 'database'
-             WHERE a.tenant = tenant AND a.action = 'delete_old_copies' ORDER BY a.acted_at DESC LIMIT 1));
+            (SELECT former.shard
+             FROM (SELECT s.shard, max(a.acted_at) AS left_at
+                   FROM eventloom.audit a JOIN eventloom_router.shards s ON s.shard = a.detail ->> 'database'
+                   WHERE a.tenant = tenant AND a.action = 'delete_old_copies' GROUP BY s.shard) former,
+                  eventloom_router._query(former.shard, format('SELECT state FROM eventloom.tenants WHERE tenant = %L', tenant)) state
+             WHERE state = 'deleted' ORDER BY former.left_at DESC LIMIT 1));
         UPDATE eventloom_router.placements p SET state = 'placed' WHERE p.tenant = tenant RETURNING * INTO placement;
     ELSE
         placement := eventloom_router._lock_placement(tenant);
@@ -97,11 +101,10 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom_router._open_restore(database text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM FROM eventloom_router.databases d,
-         eventloom_router._converse(d.server, eventloom_router._administrative_address(d.server, d.dbname, false),
-             ARRAY[eventloom_router._protocol_check(), eventloom_router._backup_check(), 'BEGIN ISOLATION LEVEL READ COMMITTED',
-                   'CREATE TEMP TABLE incoming (record jsonb)'], NULL)
-    WHERE d.database = _open_restore.database;
+    PERFORM eventloom_router._converse(d.server, eventloom_router._administrative_address(d.server, d.dbname, false),
+        ARRAY[eventloom_router._protocol_check(), eventloom_router._backup_check(), 'BEGIN ISOLATION LEVEL READ COMMITTED',
+              'CREATE TEMP TABLE incoming (record jsonb)'], NULL)
+    FROM eventloom_router.databases d WHERE d.database = _open_restore.database;
 END
 $$;
 
@@ -117,11 +120,17 @@ CREATE OR REPLACE FUNCTION eventloom_router._run_restore(tenant text, header jso
 DECLARE
     detail jsonb;
 BEGIN
+    -- In a place that it has just been given, what is left of a discarded copy is used again.
+    PERFORM eventloom_router._exchange(format(
+        'SELECT eventloom._pass_through_state(tenant, ''deleted'') FROM eventloom.tenants
+         WHERE tenant = %L AND state = ''moved'' AND NOT eventloom._has_own_rows(tenant)', tenant))
+    FROM eventloom_router.placements p WHERE p.tenant = tenant AND eventloom._is_uncommitted(p.xmin);
+
     -- The newer decision counts.
-    PERFORM FROM eventloom.retention_decisions d, eventloom_router._exchange(format(
+    PERFORM eventloom_router._exchange(format(
         'SELECT eventloom.decide_retention(tenant, %L, %L, %L) FROM eventloom.retention_decisions WHERE tenant = %L AND decided_at < %L',
         d.decision, d.reason, to_jsonb(d.hold_until) #>> '{}', tenant, to_jsonb(d.decided_at) #>> '{}'))
-    WHERE d.tenant = tenant;
+    FROM eventloom.retention_decisions d WHERE d.tenant = tenant;
     PERFORM FROM (SELECT jsonb_agg(e) FROM (SELECT e.stream, e.erased_at, row_number() OVER () / 10000 AS piece FROM eventloom._erasures e
                                             WHERE e.tenant IN (tenant, header ->> 'tenant')) e GROUP BY e.piece) p (erasures),
                  eventloom_router._exchange(format('SELECT eventloom._learn_erasures(%L, %L)', tenant, p.erasures));

@@ -26,6 +26,12 @@ def export(fleet, options=WHOLE):
                         f"SELECT eventloom_router.export_tenant('acme'{options}) AS record")
 
 
+def delete(fleet):
+    fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme'), "
+                        "eventloom.decide_retention('acme', 'delete', 'left')")
+    fleet.admin.execute("CALL eventloom_router.delete_tenant('acme')")
+
+
 def erased(db):
     return db.execute("SELECT tenant, stream FROM eventloom.events WHERE data IS NULL")
 
@@ -86,15 +92,21 @@ def test_a_refusal_changes_nothing_and_leaves_no_connection(fleet, shard):
 def test_a_deleted_tenant_comes_back_without_what_was_erased(fleet, shard):
     export(fleet)
     fleet.admin.execute("SELECT eventloom_router.erase_stream('acme', 'ann', 'asked')")
-    fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme'), "
-                        "eventloom.decide_retention('acme', 'delete', 'left')")
-    fleet.admin.execute("CALL eventloom_router.delete_tenant('acme')")
+    delete(fleet)
     # As if its database had been dropped: only the router remembers the erasure.
     shard.execute("SET session_replication_role = replica; DELETE FROM eventloom.audit")
     fleet.admin.execute(RESTORE)
     assert erased(shard) == [("acme", "ann")]
     fleet.admin.execute("SELECT eventloom_router.activate_tenant('acme')")
     append(fleet, "acme", "bob")
+
+
+def test_a_tenant_that_the_fleet_never_had(fleet, shard):
+    export(fleet)
+    fleet.admin.execute(RESTORE.replace("acme", "copy"))
+    fleet.admin.execute("SELECT eventloom_router.activate_tenant('copy')")
+    assert contents(shard, "copy") == contents(shard, "acme")
+    append(fleet, "copy", "ann")
 
 
 def test_an_erasure_on_the_old_shard_is_repeated_after_a_move(fleet, shard):
@@ -105,6 +117,11 @@ def test_an_erasure_on_the_old_shard_is_repeated_after_a_move(fleet, shard):
     fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'two')")
     fleet.admin.execute(RESTORE)
     assert erased(target) == [("acme", "ann")]
+
+    # Both shards have a tombstone then, and only the last is that of a deletion.
+    delete(fleet)
+    fleet.admin.execute(RESTORE)
+    assert fleet.database_of("acme").name == target.name and erased(target) == [("acme", "ann")]
 
 
 def test_the_router_s_memory_does_not_grow_with_the_export(fleet, shard):

@@ -97,7 +97,8 @@ def choices(role):
         "tenant": ["acme"] * 4 + ["resting", "leaving", "going", "loading", "fresh"],
         "table": [f"{owner}.{table}" for owner in [*PLANTERS, *[me] * 5 * (me in PLANTERS)]
                   for table in ("orders", "captured", "loose")],
-        "source": [f"{me}.old_events", f"{me}.exported"], "handler": [f"{me}.handle"],
+        "source": [f"{me}.old_events", f"{me}.exported", "wires.backup"],
+        "handler": [f"{me}.handle"],
         "name": ["outbox", "outbox", "stuck", "stuck", "table_owner_async", "new"],
         "key": ["global"], "exclude": ["{fresh}"], "statement": ["SELECT"], "version": ["1"],
         "tenant_column": ["tenant"], "stream_prefix": ["s"],
@@ -125,6 +126,8 @@ def prepare_targets(db):
     for tenant in ("leaving", "going"):
         scene.give_notice(db, tenant)
     db.execute("SELECT eventloom._begin_deletion('going')")
+    run(db, """CREATE TABLE wires.backup AS SELECT eventloom.export_tenant('resting', true, true);
+               GRANT SELECT ON wires.backup TO PUBLIC""")
 
 
 def test_every_routine_as_every_role(watched, soak, report):
@@ -157,6 +160,20 @@ def test_deletion(watched, role):
     delete_a_tenant(db, f"deleted-by-{role}", role)
     assert watch.require_quiet("the deletion") >= {
         Sighting("deferred_trigger", owner, owner) for owner in PLANTERS}
+
+
+@pytest.mark.parametrize("role", ["administrator", "postgres"])
+def test_a_backup_and_its_restore(watched, role):
+    db, watch, _ = watched
+    tenant = f"restored-by-{role}"
+    scene.add_tenant(db, tenant)
+    watch.require_quiet("the writes")
+    with wires.connect(db, role) as conn:
+        conn.execute("CREATE TEMP TABLE backup AS "
+                     f"SELECT eventloom.export_tenant('{tenant}', protected_rows => true)")
+        conn.execute("CALL eventloom.restore_tenant(%s, 'pg_temp.backup')", [tenant])
+    assert run(db, "SELECT 1 FROM table_owner.orders WHERE tenant = %s", [tenant])
+    watch.require_quiet("the restore")
 
 
 def test_a_deletion_that_would_cascade_to_another_owner_s_triggers(watched):
