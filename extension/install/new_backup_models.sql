@@ -24,10 +24,12 @@ END
 $$;
 
 -- Gives a handler a stretch of the log. An event that an administrator has skipped may fail again.
+-- The setting undoes the restore's own, which is not for the handler's plans.
 CREATE OR REPLACE FUNCTION eventloom._rerun(
     tenant text, name text, version integer, after bigint, up_to bigint, keep_appends boolean
 ) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
+    SET enable_seqscan = on AS $$
 #variable_conflict use_variable
 DECLARE
     skipped bigint;

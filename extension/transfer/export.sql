@@ -74,7 +74,7 @@ CREATE OR REPLACE FUNCTION eventloom.export_tenant(
     tenant eventloom.identifier, protected_rows boolean DEFAULT false, grants boolean DEFAULT false
 ) RETURNS SETOF jsonb
     LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
-    SET TimeZone = 'UTC' SET IntervalStyle = 'iso_8601' SET enable_sort = off AS $$
+    SET TimeZone = 'UTC' SET IntervalStyle = 'iso_8601' SET enable_sort = off SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
     record jsonb := jsonb_build_object('kind', 'header', 'tenant', tenant, 'exported_at', now(),

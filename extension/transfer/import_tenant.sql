@@ -134,7 +134,7 @@ $$;
 
 -- Stores row records. A table may have gained columns since the export; they get their defaults.
 CREATE OR REPLACE FUNCTION eventloom._load_rows(tenant text, header jsonb, records jsonb[]) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
     batch record;
@@ -196,7 +196,7 @@ $$;
 
 -- A tenant may write rows while it is provisioning, and an export's must not be mixed with those.
 CREATE OR REPLACE FUNCTION eventloom._require_no_rows(tenant text, header jsonb) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     tables text := (SELECT string_agg(c.relation::text, ', ') FROM eventloom._row_counts(tenant, eventloom._exported_tables(header)) c);
 BEGIN

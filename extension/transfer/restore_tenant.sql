@@ -29,7 +29,7 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._require_unmoved(tenant text, state text) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom._refuse_restore(tenant, 'it is being moved, or lives in another database',
-                                     'Finish or abort the move, and call eventloom_router.restore_tenant().')
+                                     'Finish or abort the move, and restore it through the router.')
     WHERE state = 'moved'
        OR EXISTS (SELECT FROM eventloom.tenant_moves m
                   WHERE m.tenant = _require_unmoved.tenant AND m.phase IN ('sending', 'fenced', 'receiving', 'ready'))
@@ -73,21 +73,26 @@ $$;
 -- For each captured table whose rows the export does not replace, a digest of the tenant's events about it.
 CREATE OR REPLACE FUNCTION eventloom._capture_digests(tenant text, header jsonb) RETURNS jsonb
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT jsonb_object_agg(c.relation::text,
-        (SELECT coalesce(sum(uuid_hash_extended(e.event_id, 0)), 0) FROM eventloom.events e
-         WHERE e.tenant = _capture_digests.tenant AND starts_with(e.stream, c.prefix)
-           AND e.type IN ('RowInserted', 'RowUpdated', 'RowDeleted')))
-    FROM eventloom._captured_streams c WHERE c.relation <> ALL (eventloom._exported_tables(header))
+    WITH unexported AS MATERIALIZED (
+        SELECT c.relation, c.prefix FROM eventloom._captured_streams c
+        WHERE c.relation NOT IN (SELECT unnest(eventloom._exported_tables(header)))
+    ), digests AS (
+        SELECT c.relation, sum(uuid_hash_extended(e.event_id, 0)) AS digest
+        FROM eventloom.events e JOIN unexported c ON starts_with(e.stream, c.prefix)
+        WHERE e.tenant = _capture_digests.tenant AND e.type IN ('RowInserted', 'RowUpdated', 'RowDeleted') GROUP BY c.relation
+    )
+    SELECT jsonb_object_agg(c.relation::text, coalesce(d.digest, 0)) FROM unexported c LEFT JOIN digests d USING (relation)
 $$;
 
 -- Empties the tenant. Returns what _end_restore must know of it as it was.
 CREATE OR REPLACE FUNCTION eventloom._begin_restore(tenant text, header jsonb) RETURNS jsonb
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
     projections jsonb := eventloom._projection_list();
     writable regclass[] := eventloom._written_tables();
     exported_head bigint := coalesce((header -> 'counts' ->> 'event')::numeric, 0);
+    exported regclass[] := eventloom._exported_tables(header);
     state text;
     has_data boolean;
     models regclass[];
@@ -113,10 +118,10 @@ BEGIN
 
     before := jsonb_build_object(
         'state', state, 'head', eventloom._head(tenant), 'has_data', has_data, 'projections', projections,
-        'writable', (writable || models || eventloom._exported_tables(header))::oid[],
+        'writable', (writable || models || exported)::oid[],
         'kept', ARRAY(SELECT c.relation::text FROM eventloom._row_counts(tenant,
                           ARRAY(SELECT t.relation FROM eventloom._row_tables t
-                                WHERE t.relation <> ALL (models || eventloom._exported_tables(header)) ORDER BY t.name)) c),
+                                WHERE t.relation <> ALL (models || exported) ORDER BY t.name)) c),
         'captures', eventloom._capture_digests(tenant, header),
         'erased', CASE WHEN state <> 'deleted' THEN eventloom._erased_rows(tenant, header) END,
         -- For each checkpoint, the last event that it has passed and the export may have too.
@@ -126,7 +131,7 @@ BEGIN
                         JOIN eventloom.events e ON (e.tenant, e.tenant_offset) = (tenant, least(c.tenant_offset, exported_head))
                         WHERE c.tenant = tenant));
 
-    PERFORM eventloom._clear_rows(tenant, t) FROM unnest(models || eventloom._exported_tables(header)) t;
+    PERFORM eventloom._clear_rows(tenant, t) FROM unnest(models || exported) t;
     PERFORM eventloom._check_triggers(t.relation, 'DELETE'), eventloom._clear_rows(tenant, t.relation) FROM eventloom._tables t
     WHERE t.kind IN ('events', 'scoped') AND t.name <> 'checkpoints' ORDER BY t.position;
 
@@ -182,7 +187,7 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION eventloom._end_restore(tenant text, header jsonb, before jsonb) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
     state text := replace(before ->> 'state', 'deleted', 'provisioning');
