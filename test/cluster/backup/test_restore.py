@@ -1,12 +1,13 @@
 """restore_tenant in the tenant's own database."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import raises_sqlstate, wait_until_blocked
+from harness import raises_sqlstate, wait_until, wait_until_blocked
 
-from .shop import CAPTURED, WHOLE, contents
+from .shop import CAPTURED, WHOLE, Shop, contents
 
 slow = pytest.mark.slow
 BOTH_FORMATS = pytest.mark.parametrize("options", [WHOLE, ""], ids=["rows", "no rows"])
@@ -290,3 +291,45 @@ def test_a_projection_that_is_created_meanwhile_fails_it(shop):
         shop.owner.execute("SELECT eventloom.create_projection('new', 1, mode => 'external')")
     with raises_sqlstate("40001"):
         restoring.result()
+
+
+@slow
+def test_beside_appends_and_a_worker_models_equal_the_log(make_server):
+    shop = Shop(make_server(shared_preload_libraries="eventloom").create_database())
+    stop = threading.Event()
+
+    def keep_paying(tenant):
+        conn = shop.db.connect(shop.owner_role, options=f"-c eventloom.tenant={tenant}")
+        while not stop.wait(0.02):
+            shop.pay("ann", 1, conn)
+
+    def caught_up(tenant):
+        return shop.db.value("""SELECT bool_and(state = 'current') FROM eventloom._progress
+                                WHERE tenant = %s AND mode = 'async'""", [tenant])
+
+    with ThreadPoolExecutor(2) as pool:
+        writers = [pool.submit(keep_paying, tenant) for tenant in ("acme", "globex")]
+        try:
+            for n, options in enumerate([WHOLE, "", WHOLE, ""]):
+                shop.export(options, f"backup_{n}")
+                shop.restore(f"backup_{n}")
+                shop.restore(f"backup_{n // 2}")
+
+            # The worker goes on with the neighbour while a restore is open.
+            with shop.keeper.transaction():
+                shop.restore("backup_2")
+                head = shop.db.value("SELECT eventloom._head('globex')")
+                wait_until(lambda: head < shop.db.value(
+                    """SELECT tenant_offset FROM eventloom.checkpoints
+                       WHERE (tenant, name) = ('globex', 'later')"""))
+        finally:
+            stop.set()
+    for writer, tenant in zip(writers, ("acme", "globex")):
+        writer.result()
+        wait_until(lambda: caught_up(tenant))
+        shop.owner.execute(f"SET eventloom.tenant = {tenant}")
+        assert shop.balances("now") == shop.balances("later") == dict(shop.rows(
+            "SELECT stream, sum(data::int) FROM eventloom.events WHERE type = 'Paid' GROUP BY 1"))
+        assert shop.rows("""SELECT count(*) FILTER (WHERE type = 'Paid')
+                                   - count(*) FILTER (WHERE type = 'Thanked')
+                            FROM eventloom.events""") == [(0,)]

@@ -89,6 +89,19 @@ def test_a_refusal_changes_nothing_and_leaves_no_connection(fleet, shard):
     assert contents(shard, "acme") == before
 
 
+def test_a_moving_tenant_and_a_shard_without_the_procedure_are_refused(fleet, shard):
+    export(fleet)
+    fleet.router.execute("INSERT INTO eventloom_router.moves VALUES ('acme', 'one', 'two')")
+    with raises_sqlstate("LM009", "being moved"):
+        fleet.admin.execute(RESTORE)
+    fleet.router.execute("DELETE FROM eventloom_router.moves")
+    shard.execute("ALTER PROCEDURE eventloom.restore_tenant RENAME TO not_yet")
+    for call in (RESTORE, "SELECT eventloom_router.export_tenant('acme', grants => true)"):
+        with raises_sqlstate("55000", "UPDATE"):
+            fleet.admin.execute(call)
+    assert fleet.admin.execute("SELECT eventloom_router.export_tenant('acme', false)").rowcount == 4
+
+
 def test_a_deleted_tenant_comes_back_without_what_was_erased(fleet, shard):
     export(fleet)
     fleet.admin.execute("SELECT eventloom_router.erase_stream('acme', 'ann', 'asked')")
