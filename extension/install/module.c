@@ -21,7 +21,9 @@
 #include "projections/launcher.h"
 #include "projections/projections.h"
 #include "store/catalog.h"
+#include "tenancy/fence.h"
 #include "tenancy/scope.h"
+#include "transfer/left_rows.h"
 
 PG_MODULE_MAGIC;
 
@@ -36,9 +38,10 @@ has_async_projections(void)
 void
 _PG_init(void)
 {
-	/* These let earlier folders reach the projections without including them. */
+	/* These let earlier folders reach later ones without including them. */
 	append_hook = inline_project;
 	wakeup_needs_runners_hook = has_async_projections;
+	fence_rows_travel_hook = left_rows_travel;
 
 	catalog_init();
 	scope_init();

@@ -93,6 +93,21 @@ def test_a_fenced_copy_refuses_deletes(db, owner):
     assert service.execute("DELETE FROM accounts").rowcount == 1
 
 
+def test_a_fenced_copy_refuses_reads(db, owner):
+    service = scoped(db, owner, "a")
+    service.execute("PREPARE balance AS TABLE accounts; EXECUTE balance")
+    db.execute(FENCE)
+    for statement in [*READS, "EXECUTE balance"]:
+        with raises_sqlstate("LM005", "moved"):
+            service.execute(statement)
+    with raises_sqlstate("LM005", "moved"):
+        scoped(db, owner, "a").execute(LOADS_LATE.format("SELECT"))
+    assert service.execute("SELECT count(*) FROM plans").fetchall() == [(2,)]
+    db.execute("SELECT eventloom._discard_batch('a', true)")
+    with raises_sqlstate("LM005", "moved"):
+        service.execute("TABLE accounts")
+
+
 @pytest.mark.parametrize("move", [MOVED, FENCE.replace("false", "true")],
                          ids=["unrecorded", "left"])
 def test_rows_that_exist_nowhere_else_can_be_read(db, owner, move):
