@@ -1,13 +1,27 @@
 -- Administration of placed tenants.
 
--- Calls an administrative function, whose first argument is the tenant, in the tenant's database.
+-- Calls an administrative function, whose first argument is the tenant, in the tenant's database. The audit here has the
+-- actor and the arguments, and outlasts that database. The audit there, whose actor is the router, gets a row that names ours.
 CREATE OR REPLACE FUNCTION eventloom_router._administer(function name, VARIADIC arguments text[]) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     placement eventloom_router.placements := eventloom_router._lock_placement(arguments[1]);
+    named jsonb;
+    answer text;
 BEGIN
-    PERFORM eventloom._audit(function, placement.tenant, jsonb_build_object('database', placement.database));
-    RETURN eventloom_router._call(placement.database, function, VARIADIC arguments);
+    PERFORM eventloom_router._warn_irreversible(function);
+    SELECT q INTO answer FROM eventloom_router._query(placement.database,
+        format('SELECT eventloom.%I(%s)', function,
+               (SELECT string_agg(quote_nullable(a), ', ' ORDER BY n) FROM unnest(arguments) WITH ORDINALITY list (a, n))),
+        after => ARRAY[format('SELECT eventloom._audit(''route'', %L, %L)', placement.tenant,
+                              jsonb_build_object('action', function, 'actor', eventloom._actor()))]) q;
+
+    SELECT jsonb_object_agg(p.proargnames[n], CASE WHEN p.proargtypes[n - 1] = 'integer'::regtype THEN to_jsonb(arguments[n]::integer)
+                                                   ELSE to_jsonb(arguments[n]) END) INTO named
+    FROM pg_proc p, generate_series(2, cardinality(arguments)) n
+    WHERE (p.pronamespace, p.proname, p.pronargs) = ('eventloom'::regnamespace, function, cardinality(arguments));
+    PERFORM eventloom._audit(function, placement.tenant, coalesce(named, '{}') || jsonb_build_object('database', placement.database));
+    RETURN answer;
 END
 $$;
 
@@ -17,9 +31,19 @@ CREATE OR REPLACE FUNCTION eventloom_router.suspend_tenant(tenant text) RETURNS 
 $$;
 COMMENT ON FUNCTION eventloom_router.suspend_tenant IS 'Runs eventloom.suspend_tenant in the tenant''s database.';
 
+-- The tenant's database opens only a live copy. That is evidence enough while some other server does not answer.
 CREATE OR REPLACE FUNCTION eventloom_router.activate_tenant(tenant text) RETURNS void
-    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT eventloom_router._administer('activate_tenant', tenant)
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    placement eventloom_router.placements := eventloom_router._lock_placement(tenant);
+    homes eventloom_router._copy[] := eventloom_router._true_copies(
+        ARRAY(SELECT c FROM eventloom_router._copies(tenant) c WHERE c.standing <> 'unclaimed'));
+BEGIN
+    IF EXISTS (SELECT FROM unnest(homes) h WHERE h.database <> placement.database) THEN
+        PERFORM eventloom_router._refuse_stale(format('tenant "%s" cannot be activated: it lives in another database', tenant), homes);
+    END IF;
+    PERFORM eventloom_router._administer('activate_tenant', tenant);
+END
 $$;
 COMMENT ON FUNCTION eventloom_router.activate_tenant IS 'Runs eventloom.activate_tenant in the tenant''s database.';
 

@@ -1,17 +1,29 @@
 -- Deleting tenants and their old copies.
 
--- Decisions are kept here, where they outlast moves and the database. A newer one made there counts.
-CREATE OR REPLACE FUNCTION eventloom_router._pull_decision(tenant text, database text) RETURNS void
-    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    INSERT INTO eventloom.retention_decisions AS d
-    SELECT remote.*
-    FROM eventloom_router._query(database,
-             format('SELECT pg_catalog.to_jsonb(d) FROM eventloom.retention_decisions d WHERE tenant = %L', tenant)) q,
-         jsonb_populate_record(NULL::eventloom.retention_decisions, q::jsonb) remote
-    ON CONFLICT ON CONSTRAINT retention_decisions_pkey DO UPDATE
-    SET (decision, reason, hold_until, decided_by, decided_at)
-      = (excluded.decision, excluded.reason, excluded.hold_until, excluded.decided_by, excluded.decided_at)
-    WHERE excluded.decided_at > d.decided_at
+-- Refuses unless the databases confirm that a copy is an old one: the tenant lives where it is placed, or is being deleted
+-- and lives nowhere. `copies` has those two at least.
+CREATE OR REPLACE FUNCTION eventloom_router._check_old_copy(
+    placement eventloom_router.placements, database text, copies eventloom_router._copy[]
+) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    copy eventloom_router._copy := (SELECT c FROM unnest(copies) c WHERE c.database = database AND c.standing = 'known');
+    home eventloom_router._copy := (SELECT c FROM unnest(copies) c WHERE c.database = placement.database AND c.standing = 'known');
+    fault text;
+BEGIN
+    fault := CASE
+        WHEN copy.live OR copy.phase = 'fenced' THEN 'it is the live one'
+        WHEN placement.state = 'deleting' THEN
+            CASE WHEN cardinality(eventloom_router._true_copies(copies)) > 0 THEN 'the tenant is not deleted' END
+        WHEN home.live IS NOT TRUE THEN 'the tenant does not live where it is placed'
+        WHEN home.phase = 'sending' AND home.move_id = copy.move_id THEN 'the tenant is being moved there'
+        WHEN copy.has_events AND NOT home.has_events AND copy.state = 'moved' THEN 'it has events, and the live copy has none' END;
+    IF fault IS NOT NULL THEN
+        PERFORM eventloom_router._refuse_stale(
+            format('the copy of tenant "%s" in "%s" cannot be deleted: %s', placement.tenant, database, fault), copies);
+    END IF;
+END
 $$;
 
 -- Removes a batch of one old copy, or all of it if it is a database. Returns false if there is none left.
@@ -19,25 +31,40 @@ CREATE OR REPLACE FUNCTION eventloom_router._discard_copy(tenant text) RETURNS b
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
+    placement eventloom_router.placements := eventloom_router._lock_placement(tenant, '{placed, deleting}');
     copy eventloom_router.databases;
+    copies eventloom_router._copy[];
+    decided eventloom.retention_decisions;
     more boolean;
 BEGIN
-    PERFORM eventloom_router._lock_placement(tenant, '{placed, deleting}');
+    -- The tombstone goes last: until then it tells a router that has been restored what became of the tenant.
     SELECT d.* INTO copy FROM eventloom_router.old_copies c JOIN eventloom_router.databases d USING (database)
-    WHERE c.tenant = tenant AND NOT EXISTS (SELECT FROM eventloom_router.moves m WHERE (m.tenant, m.target) = (tenant, c.database))
-    ORDER BY d.database LIMIT 1;
+    WHERE c.tenant = tenant
+      AND NOT EXISTS (SELECT FROM eventloom_router.moves m WHERE m.tenant = tenant AND c.database IN (m.source, m.target))
+    ORDER BY d.database = placement.database, d.database LIMIT 1;
     IF NOT FOUND THEN
         RETURN false;
-    ELSIF EXISTS (SELECT FROM eventloom.retention_decisions d WHERE d.tenant = tenant AND d.hold_until > clock_timestamp()) THEN
+    END IF;
+    copies := ARRAY(SELECT c FROM unnest(eventloom_router._all_copies(tenant,
+        CASE WHEN placement.state = 'placed' OR eventloom_router._is_current() THEN ARRAY[copy.database, placement.database] END)) c
+        WHERE c.standing <> 'unclaimed');
+    PERFORM eventloom_router._check_old_copy(placement, copy.database, copies);
+    PERFORM eventloom_router._share_decision(tenant, copies);
+    SELECT * INTO decided FROM eventloom.retention_decisions d WHERE d.tenant = tenant FOR SHARE;
+    IF eventloom_router._forbids_deletion(decided) THEN
         RAISE SQLSTATE 'LM009' USING
-            MESSAGE = format('the old copies of tenant "%s" cannot be deleted: it is on hold', tenant),
-            HINT = 'Wait, or lift the hold with a new decision.';
+            MESSAGE = format('the old copies of tenant "%s" cannot be deleted: %s', tenant,
+                             CASE decided.decision WHEN 'retain' THEN 'the decision is to retain it' ELSE 'it is on hold' END),
+            DETAIL = format('%s gave the reason: %s', decided.decided_by, decided.reason),
+            HINT = 'Wait for a hold to end, or make a new decision.';
     END IF;
 
     IF copy.dedicated_to IS NOT NULL THEN
         PERFORM eventloom_router._drop_database(copy.database);
         RAISE NOTICE 'dropped database "%"', copy.database;
-    ELSE
+    ELSIF EXISTS (SELECT FROM unnest(copies) c WHERE c.database = copy.database) THEN
+        PERFORM eventloom_router._call(copy.database, '_abandon_copy', tenant)
+        FROM unnest(copies) c WHERE c.database = copy.database AND (c.replicating OR c.phase IN ('receiving', 'ready'));
         SELECT q::boolean INTO more FROM eventloom_router._query(copy.database, format(
             'SELECT CASE state WHEN ''deleted'' THEN eventloom._delete_batch(tenant)
                                WHEN ''moved'' THEN eventloom._discard_batch(tenant, true) END
@@ -56,12 +83,15 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom_router._discard_step(tenant text) RETURNS boolean
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom_router._require_own_transaction();
+    SELECT eventloom_router._warn_irreversible('delete_old_copies');
     SELECT eventloom_router._discard_copy(tenant);
 $$;
 
 CREATE OR REPLACE PROCEDURE eventloom_router.delete_old_copies(tenant text)
     LANGUAGE plpgsql AS $$
 BEGIN
+    COMMIT;
+    PERFORM eventloom_router._gather_decision(tenant);
     COMMIT;
     WHILE eventloom_router._discard_step(tenant) LOOP
         COMMIT;
@@ -77,6 +107,9 @@ CREATE OR REPLACE FUNCTION eventloom_router._begin_deletion(tenant text) RETURNS
 #variable_conflict use_variable
 DECLARE
     placement eventloom_router.placements;
+    copies eventloom_router._copy[];
+    homes eventloom_router._copy[];
+    home eventloom_router._copy;
 BEGIN
     PERFORM eventloom_router._require_own_transaction();
     placement := eventloom_router._lock_placement(tenant, '{provisioning, placed, deleting}');
@@ -84,19 +117,44 @@ BEGIN
         RAISE SQLSTATE 'LM009' USING
             MESSAGE = format('tenant "%s" cannot be deleted: it is being moved', tenant),
             HINT = 'Finish the move, or call eventloom_router.abort_move().';
-    ELSIF placement.state = 'placed' THEN
-        PERFORM eventloom_router._pull_decision(tenant, placement.database);
     END IF;
-    PERFORM eventloom._require_decision_to_delete(tenant);
+    copies := ARRAY(SELECT c FROM unnest(eventloom_router._all_copies(tenant)) c WHERE c.standing <> 'unclaimed');
+    homes := eventloom_router._true_copies(copies);
+    home := homes[1];
+    IF cardinality(homes) > 1 OR home.database <> placement.database OR NOT home.live OR home.phase = 'sending'
+       OR home.live AND placement.state = 'deleting'
+       OR EXISTS (SELECT FROM unnest(copies) c
+                  WHERE c.standing = 'found' AND c.has_data
+                     OR c.database = placement.database AND c.state = 'moved' AND c.has_data AND placement.state <> 'deleting') THEN
+        PERFORM eventloom_router._refuse_stale(format('tenant "%s" cannot be deleted: it is not where the router has it', tenant), copies);
+    END IF;
+    PERFORM eventloom_router._share_decision(tenant, copies);
+    PERFORM eventloom._require_decision_to_delete(tenant), eventloom_router._warn_irreversible('delete_tenant');
 
-    -- A tenant that was never finished has taken no routed call, and may not exist there.
-    IF placement.state = 'placed' THEN
+    -- There is no live copy if the tenant was never finished, or its database is gone.
+    IF home.live THEN
         PERFORM eventloom_router._query(placement.database, format('SELECT eventloom._begin_deletion(%L)', tenant),
-            after => ARRAY[format('SELECT eventloom.decide_retention(%L, ''delete'', %L)', tenant, d.reason)])
-        FROM eventloom.retention_decisions d WHERE d.tenant = tenant;
+            after => ARRAY(SELECT format('SELECT eventloom.suspend_tenant(%L)', tenant)
+                           WHERE home.state = 'provisioning' AND placement.state = 'provisioning'));
     END IF;
     UPDATE eventloom_router.placements p SET state = 'deleting' WHERE p.tenant = tenant;
-    INSERT INTO eventloom_router.old_copies VALUES (tenant, placement.database) ON CONFLICT DO NOTHING;
+    INSERT INTO eventloom_router.old_copies
+    SELECT tenant, placement.database UNION SELECT tenant, c.database FROM unnest(copies) c WHERE c.has_data
+    ON CONFLICT DO NOTHING;
+END
+$$;
+
+-- Leaves only the router's tombstone of a tenant. Returns false if that was so already.
+CREATE OR REPLACE FUNCTION eventloom_router._bury(tenant text) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    was text := (SELECT t.state FROM eventloom.tenants t WHERE t.tenant = tenant);
+BEGIN
+    DELETE FROM eventloom_router.placements p WHERE p.tenant = tenant;
+    DELETE FROM eventloom.tenant_grants g WHERE g.tenant = tenant;
+    PERFORM eventloom._set_state(tenant, 'deleted', 'delete_tenant');
+    RETURN was <> 'deleted';
 END
 $$;
 
@@ -110,9 +168,7 @@ BEGIN
     IF eventloom_router._discard_copy(tenant) THEN
         RETURN true;
     END IF;
-    DELETE FROM eventloom_router.placements p WHERE p.tenant = tenant;
-    DELETE FROM eventloom.tenant_grants g WHERE g.tenant = tenant;
-    PERFORM eventloom._set_state(tenant, 'deleted', 'delete_tenant');
+    PERFORM eventloom_router._bury(tenant);
     RETURN false;
 END
 $$;
@@ -120,6 +176,8 @@ $$;
 CREATE OR REPLACE PROCEDURE eventloom_router.delete_tenant(tenant text)
     LANGUAGE plpgsql AS $$
 BEGIN
+    COMMIT;
+    PERFORM eventloom_router._gather_decision(tenant);
     COMMIT;
     PERFORM eventloom_router._begin_deletion(tenant);
     COMMIT;

@@ -56,24 +56,85 @@ BEGIN
 END
 $$;
 
+-- For a tenant that lives in the database. The router may have deleted it since, and it was imported again.
+CREATE OR REPLACE FUNCTION eventloom_router._place_existing(tenant text, database text, state text) RETURNS void
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom._set_state(t.tenant, 'moved', 'place_tenant') FROM eventloom.tenants t
+    WHERE t.tenant = _place_existing.tenant AND t.state = 'deleted';
+    SELECT eventloom_router._place(tenant, database, state);
+$$;
+
+-- Refuses a database that the servers know as something else than this shard. An empty router joins the database's fleet.
+CREATE OR REPLACE FUNCTION eventloom_router._check_new_shard(shard text, server text, dbname text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    place eventloom_router._server_database;
+    same boolean;
+BEGIN
+    PERFORM eventloom_router._found_fleet();
+    FOR place IN SELECT * FROM eventloom_router._server_databases(CASE WHEN eventloom_router._is_current() THEN ARRAY[server] END) LOOP
+        same := (place.server, place.dbname) = (server, dbname);
+        IF place.standing = 'unreachable' THEN
+            RAISE USING ERRCODE = place.error_code, MESSAGE = format('server "%s" could not be asked: %s', place.server, place.error);
+        ELSIF same AND place.dedicated_to IS NOT NULL OR NOT same AND place.standing = 'found' AND place.database = shard THEN
+            RAISE unique_violation USING
+                MESSAGE = format('database "%s" on server "%s" is in use already, as "%s"', place.dbname, place.server, place.database),
+                HINT = 'If the router does not list it, call eventloom_router.reconcile().';
+        ELSIF same AND place.standing = 'missing' AND EXISTS (SELECT FROM eventloom_router.placements p WHERE p.database = shard) THEN
+            RAISE SQLSTATE 'LM009' USING
+                MESSAGE = format('the database of shard "%s" is gone, and an empty one would not have its tenants', shard),
+                HINT = 'Restore it, or call eventloom_router.reconcile().';
+        ELSIF same AND place.standing IN ('taken', 'unclaimed', 'foreign') AND place.router IS NOT NULL THEN
+            IF NOT EXISTS (SELECT FROM eventloom_router.databases) THEN
+                UPDATE eventloom_router.fleet SET id = place.fleet::uuid, incarnation = NULL;
+            ELSIF place.router <> current_database() THEN
+                RAISE SQLSTATE 'LM009' USING
+                    MESSAGE = format('database "%s" belongs to the router in database "%s"', dbname, place.router),
+                    HINT = format('If that router is gone, call eventloom_router.reconcile(%L).', ARRAY[place.fleet]);
+            END IF;
+        END IF;
+    END LOOP;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom_router.add_shard(shard text, server text, dbname text DEFAULT NULL) RETURNS bigint
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
+DECLARE
+    newcomers text[];
+    rival eventloom_router._copy;
 BEGIN
     dbname := eventloom._check_name(coalesce(dbname, eventloom._check_name(shard, 'shard', 63)), 'dbname', 63);
     PERFORM eventloom._check_name(shard, 'shard', 63), eventloom_router._lock_server(server);
+    PERFORM eventloom_router._check_new_shard(shard, server, dbname);
     INSERT INTO eventloom_router.databases VALUES (shard, server, dbname) ON CONFLICT DO NOTHING;
     IF NOT EXISTS (SELECT FROM eventloom_router.databases d
                    WHERE (d.database, d.server, d.dbname) = (shard, server, dbname) AND d.dedicated_to IS NULL) THEN
         RAISE unique_violation USING MESSAGE = format('the name "%s", or that database, is in use already', shard);
     END IF;
-    PERFORM eventloom_router._prepare_database(shard);
-    PERFORM eventloom._audit('add_shard', NULL, jsonb_build_object('shard', shard, 'server', server, 'dbname', dbname));
 
-    RETURN (SELECT count(eventloom_router._place(t.name, shard, 'placed'))
+    -- Before a store is changed or marked, so that one which is refused stays as it was.
+    newcomers := ARRAY(SELECT c.tenant FROM eventloom_router._copies(NULL, ARRAY[shard]) c
+                       WHERE c.live AND NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE (p.tenant, p.database) = (c.tenant, shard)));
+    IF newcomers <> '{}' THEN
+        SELECT c.* INTO rival FROM unnest(eventloom_router._all_copies(NULL)) c
+        WHERE c.tenant IN (SELECT unnest(newcomers)) AND c.standing <> 'unclaimed' AND c.database <> shard AND (c.live OR c.phase = 'fenced')
+        LIMIT 1;
+        rival.tenant := coalesce(rival.tenant, (SELECT min(p.tenant) FROM eventloom_router.placements p WHERE p.tenant IN (SELECT unnest(newcomers))));
+        IF rival.tenant IS NOT NULL THEN
+            PERFORM eventloom_router._refuse_stale(format('tenant "%s" exists already in another database', rival.tenant),
+                                                   ARRAY(SELECT c FROM eventloom_router._copies(rival.tenant) c WHERE c.error IS NULL), '23505');
+        END IF;
+    END IF;
+
+    PERFORM eventloom_router._warn_irreversible('add_shard'), eventloom_router._prepare_database(shard);
+    PERFORM eventloom._audit('add_shard', NULL, jsonb_build_object('shard', shard, 'server', server, 'dbname', dbname));
+    RETURN (SELECT count(*)
             FROM eventloom_router._query(shard,
-                format('SELECT tenant FROM eventloom.tenants WHERE state = ANY (%L)', eventloom._states('write'))) t (name)
-            WHERE NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE (p.tenant, p.database) = (t.name, shard)));
+                format('SELECT tenant FROM eventloom.tenants WHERE state = ANY (%L)', eventloom._states('write'))) t (name),
+                LATERAL (SELECT eventloom_router._place_existing(t.name, shard, 'placed')
+                         WHERE NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE (p.tenant, p.database) = (t.name, shard))) placed);
 END
 $$;
 COMMENT ON FUNCTION eventloom_router.add_shard IS
@@ -130,14 +191,40 @@ DECLARE
     source text := (SELECT p.database FROM eventloom_router.placements p WHERE p.tenant = tenant);
     in_use text[];
 BEGIN
-    IF NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE p.database = shard) THEN
+    PERFORM eventloom_router._require_open_shard(shard);
+    IF NOT eventloom_router._is_draining(source) AND NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE p.database = shard) THEN
         in_use := ARRAY(SELECT s.shard FROM eventloom_router.shards s
-                        WHERE s.tenants > (s.shard IS NOT DISTINCT FROM source)::int
+                        WHERE s.tenants > (s.shard IS NOT DISTINCT FROM source)::int AND NOT eventloom_router._is_draining(s.shard)
                         ORDER BY s.shard IS DISTINCT FROM source, s.tenants DESC, s.shard);
         IF in_use <> '{}' THEN
             PERFORM eventloom_router._require_report(in_use[1], cardinality(in_use) + 1);
         END IF;
     END IF;
+END
+$$;
+
+-- Refuses to create a tenant that any database has, or has deleted. Only a live copy in `allowed`, which are recorded
+-- databases, is no obstacle: that database is returned. Nor is an old copy that the router knows of.
+CREATE OR REPLACE FUNCTION eventloom_router._check_new_tenant(tenant text, allowed text[]) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    copies eventloom_router._copy[] := eventloom_router._all_copies(tenant);
+    homes eventloom_router._copy[] := eventloom_router._true_copies(copies);
+    home eventloom_router._copy := homes[1];
+BEGIN
+    IF cardinality(homes) = 1 AND home.live AND home.standing = 'known' AND home.database = ANY (allowed) THEN
+        RETURN home.database;
+    ELSIF homes = '{}' AND EXISTS (SELECT FROM unnest(copies) c WHERE c.state = 'deleted') THEN
+        RAISE SQLSTATE 'LM005' USING MESSAGE = format('tenant "%s" is not active: it is deleted', tenant);
+    ELSIF cardinality(homes) > 0 OR EXISTS (
+        SELECT FROM unnest(copies) c
+        WHERE c.has_data AND c.state IS NOT NULL
+          AND NOT EXISTS (SELECT FROM eventloom_router.old_copies o WHERE (o.tenant, o.database) = (tenant, c.database)))
+    THEN
+        PERFORM eventloom_router._refuse_stale(format('tenant "%s" exists already', tenant), copies, '23505');
+    END IF;
+    RETURN NULL;
 END
 $$;
 
@@ -147,6 +234,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._reserve_tenant(tenant text, dedicat
 #variable_conflict use_variable
 DECLARE
     placed eventloom_router.databases;
+    home text;
 BEGIN
     PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._check_given(dedicated, 'dedicated');
     SELECT d.* INTO placed FROM eventloom_router.placements p JOIN eventloom_router.databases d USING (database)
@@ -158,12 +246,23 @@ BEGIN
                 MESSAGE = format('tenant "%s" exists already, in database "%s"', tenant, placed.database),
                 HINT = 'eventloom_router.move_tenant() changes its place.';
         END IF;
+        PERFORM eventloom_router._check_new_tenant(tenant, ARRAY[placed.database])
+        FROM eventloom_router.placements p WHERE p.tenant = tenant AND p.state = 'provisioning';
     ELSIF dedicated THEN
+        PERFORM eventloom._check_name(place, 'server', 63), eventloom_router._check_new_tenant(tenant, '{}');
         PERFORM eventloom_router._place(tenant, eventloom_router._reserve_database(tenant, place), 'provisioning');
     ELSE
-        place := eventloom_router._require_shard(coalesce(place,
-            (SELECT s.shard FROM eventloom_router.shards s ORDER BY s.tenants = 0, s.tenants, s.shard LIMIT 1), '?'));
-        PERFORM eventloom_router._check_spread(tenant, place), eventloom_router._place(tenant, place, 'provisioning');
+        PERFORM eventloom_router._require_shard(place) WHERE place IS NOT NULL;
+        home := eventloom_router._check_new_tenant(tenant, ARRAY(
+            SELECT d.database FROM eventloom_router.databases d WHERE d.dedicated_to IS NULL AND (d.database = place) IS NOT FALSE));
+        IF home IS NOT NULL THEN
+            PERFORM eventloom_router._place_existing(tenant, home, 'provisioning');
+        ELSE
+            place := eventloom_router._require_shard(coalesce(place,
+                (SELECT s.shard FROM eventloom_router.shards s
+                 ORDER BY eventloom_router._is_draining(s.shard), s.tenants = 0, s.tenants, s.shard LIMIT 1), '?'));
+            PERFORM eventloom_router._check_spread(tenant, place), eventloom_router._place(tenant, place, 'provisioning');
+        END IF;
     END IF;
 END
 $$;
@@ -177,10 +276,17 @@ BEGIN
     PERFORM eventloom_router._require_own_transaction();
     placement := eventloom_router._lock_placement(tenant, '{provisioning, placed}');
     IF placement.state = 'provisioning' THEN
+        -- The databases were asked when it was reserved, but that may have been before a dump.
+        PERFORM eventloom_router._check_new_tenant(tenant, ARRAY[placement.database]) WHERE NOT eventloom_router._is_current();
         PERFORM eventloom_router._prepare_database(d.database)
         FROM eventloom_router.databases d WHERE d.database = placement.database AND NOT d.prepared;
-        PERFORM eventloom_router._query(placement.database, format('SELECT eventloom.activate_tenant(%L)', tenant), after => ARRAY[
-            format('SELECT eventloom.create_tenant(%1$L) WHERE NOT EXISTS (SELECT FROM eventloom.tenants WHERE tenant = %1$L)', tenant)]);
+        -- A tenant that has been suspended there stays so. What is left of a discarded copy is used again.
+        PERFORM eventloom_router._query(placement.database,
+            format('SELECT eventloom.activate_tenant(tenant) FROM eventloom.tenants WHERE tenant = %L AND state <> ''suspended''', tenant),
+            after => ARRAY[
+                format('SELECT eventloom.create_tenant(%1$L) WHERE NOT EXISTS (SELECT FROM eventloom.tenants WHERE tenant = %1$L)', tenant),
+                format('SELECT eventloom._set_state(tenant, ''provisioning'', ''create_tenant'') FROM eventloom.tenants
+                        WHERE tenant = %1$L AND state = ''moved'' AND NOT EXISTS (SELECT FROM eventloom.events WHERE tenant = %1$L)', tenant)]);
         UPDATE eventloom_router.placements p SET state = 'placed' WHERE p.tenant = tenant;
     END IF;
 END

@@ -1,0 +1,68 @@
+"""Losing a routing database and getting it back, as docs/router-recovery.md does."""
+
+from harness.fleet import Fleet
+
+from .calls import append, fill
+
+RECORDS = ["databases", "placements", "old_copies", "migrations"]
+
+
+def call(fleet, statement):
+    """Run one routine of the router as an ordinary administrator."""
+    verb, _, rest = statement.partition(" ")
+    cursor = fleet.admin.execute(f"CALL eventloom_router.{rest}" if verb == "CALL"
+                                 else f"SELECT * FROM eventloom_router.{statement}")
+    return cursor.fetchall() if cursor.description else []
+
+
+def populate(fleet):
+    """acme and its neighbour are on "one", on east. "two" is on west, and may be used."""
+    one, two = fleet.add_shard("one", "east"), fleet.add_shard("two", "west")
+    for tenant in ("acme", "other"):
+        fleet.create_tenant(tenant)
+        fill(one, tenant, 100)
+    call(fleet, "shard_readiness('one', 2)")
+    return one, two
+
+
+def dump(fleet):
+    path = fleet.router.server.directory / f"{fleet.router.name}.dump"
+    fleet.router.server.run("pg_dump", "-Fc", "-f", path, fleet.router.name)
+    return path.read_bytes()
+
+
+def lose(fleet):
+    """Replace the routing database by a bare one of the same name."""
+    fleet.router.drop()
+    fleet.router = fleet.router.server.create_database(fleet.router.name, extension=False)
+    fleet.admin = fleet.router.connect(fleet.admin_role)
+
+
+def restore(fleet, dumped):
+    lose(fleet)
+    path = fleet.router.server.directory / f"{fleet.router.name}.dump"
+    path.write_bytes(dumped)
+    fleet.router.server.run("pg_restore", "--exit-on-error", "-d", fleet.router.name, path)
+
+
+def start_afresh(fleet):
+    """The routing database is lost with its dumps. The new one has only the servers."""
+    lose(fleet)
+    fresh = Fleet(fleet.router.server, fleet.router, **fleet.targets)
+    fleet.admin, fleet.admin_role = fresh.admin, fresh.admin_role
+
+
+def reconcile(fleet, *adopt):
+    """The findings as (kind, name, outcome)."""
+    return set(fleet.admin.execute(
+        "SELECT kind, name, outcome FROM eventloom_router.reconcile(%s)", [list(adopt)]))
+
+
+def records(fleet):
+    return {table: sorted(fleet.router.execute(f"TABLE eventloom_router.{table}"), key=str)
+            for table in RECORDS}
+
+
+def heads(fleet, *tenants):
+    """Append to each; returns the offsets."""
+    return [append(fleet.client(tenant)) for tenant in tenants]

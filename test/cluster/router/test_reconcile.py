@@ -1,0 +1,232 @@
+"""reconcile() after a restore, a total loss and a failover of the routing database."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import Database, raises_sqlstate, release, wait_until
+from harness.fleet import Fleet, as_owner
+
+from .calls import exists, fill, state
+from .recovery import call, dump, heads, lose, populate, reconcile, records, restore, start_afresh
+
+pytestmark = pytest.mark.slow
+
+LEFTOVERS = """SELECT (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())
+                    + (SELECT count(*) FROM pg_publication)
+                    + (SELECT count(*) FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid
+                       WHERE d.datname = current_database())"""
+
+
+def migrate(fleet, name):
+    return fleet.router.execute(
+        "SELECT DISTINCT outcome FROM eventloom_router.migrate(%s, %s)",
+        [name, as_owner(f"CREATE TABLE {name} ()")])
+
+
+def delete(fleet, tenant):
+    call(fleet, f"decide_retention('{tenant}', 'delete', 'left')")
+    call(fleet, f"suspend_tenant('{tenant}')")
+    call(fleet, f"CALL delete_tenant('{tenant}')")
+
+
+def test_an_old_dump_and_an_empty_router_are_brought_up_to_date(fleet):
+    migrate(fleet, "zebra")
+    populate(fleet)
+    fleet.create_tenant("gone")
+    dropped = fleet.provision_tenant("mover", "east")
+    before = dump(fleet)
+
+    migrate(fleet, "aardvark")
+    delete(fleet, "gone")
+    own = fleet.provision_tenant("it's", "west")
+    call(fleet, "CALL move_tenant('acme', 'two')")
+    call(fleet, "CALL move_tenant('mover', 'two')")
+    call(fleet, "CALL delete_old_copies('mover')")
+    assert reconcile(fleet) == set()
+    truth = records(fleet)
+
+    restore(fleet, before)
+    assert reconcile(fleet) == {
+        ("database", own.name, "added"), ("database", dropped.name, "removed"),
+        ("migration", "aardvark", "added"), ("migration result", "aardvark", "added"),
+        ("migration result", "zebra", "added"),
+        ("placement", "it's", "added"), ("placement", "acme", "changed"),
+        ("placement", "mover", "changed"), ("placement", "gone", "removed"),
+        ("old copy", "acme", "added"), ("decision", "gone", "changed")}
+    assert (records(fleet), reconcile(fleet)) == (truth, set())
+
+    start_afresh(fleet)
+    reconcile(fleet)
+    assert (records(fleet), reconcile(fleet)) == (truth, set())
+    assert heads(fleet, "acme", "other", "it's", "mover") == [101, 101, 1, 1]
+    assert migrate(fleet, "aardvark") == [("already applied",)]
+    assert fleet.provision_tenant("new", "east").execute("TABLE zebra UNION TABLE aardvark") == []
+    with raises_sqlstate("LM005", "deleted"):
+        fleet.create_tenant("gone")
+
+
+def test_a_router_of_another_name_is_told_its_fleet(fleet):
+    fleet.provision_tenant("acme", "east")
+    name = fleet.router.value("SELECT id::text FROM eventloom_router.fleet")
+    heir = Fleet(fleet.router.server, **fleet.targets)
+    assert ("fleet", name, "unclaimed") in reconcile(heir)
+    for bad, sqlstate in (("east/postgres", "42704"), (None, "22004")):
+        with raises_sqlstate(sqlstate):
+            reconcile(heir, bad)
+    assert ("placement", "acme", "added") in reconcile(heir, name)
+    assert heads(heir, "acme") == [1]
+    heir.router.drop()
+
+
+def test_nothing_changes_that_depends_on_a_silent_server(fleet):
+    populate(fleet)
+    before = dump(fleet)
+    call(fleet, "CALL move_tenant('acme', 'two')")
+    restore(fleet, before)
+    stale = records(fleet)
+    for name, server in fleet.targets.items():
+        server.stop()
+        assert reconcile(fleet) == {("server", name, "unreachable")}
+        assert records(fleet) == stale
+        server.start()
+
+
+def test_the_operator_chooses_between_two_live_copies(fleet):
+    one, two = populate(fleet)
+    two.execute("SELECT eventloom.create_tenant('acme')")
+    fill(two, "acme", 200)
+    before = records(fleet)
+    assert (reconcile(fleet), records(fleet)) == ({("placement", "acme", "conflict")}, before)
+    with raises_sqlstate("LM009", "another database"):
+        call(fleet, "activate_tenant('acme')")
+    with raises_sqlstate("LM009", "no whole copy"):
+        call(fleet, "keep_copy('other', 'two')")
+
+    call(fleet, "keep_copy('acme', 'two')")
+    assert (state(one, "acme"), reconcile(fleet)) == ("moved", set())
+    assert records(fleet)["old_copies"] == [("acme", "one")]
+    assert heads(fleet, "acme", "other") == [201, 101]
+
+
+def step_to(fleet, shard, wanted):
+    call(fleet, f"_begin_move('acme', '{shard}', NULL, false)")
+    wait_until(lambda: fleet.router.value("SELECT phase FROM eventloom_router.moves") == wanted
+               or not call(fleet, "_move_step('acme')"))
+
+
+def test_a_move_is_found_again_at_each_step(fleet):
+    shards = populate(fleet)
+    for number, phase in enumerate(["subscribing", "switching", "activating", "finishing"]):
+        target = ("two", "one")[number % 2]
+        step_to(fleet, target, phase)
+        start_afresh(fleet)
+        found = reconcile(fleet)
+        assert ("replication", "acme", "removed") in found if phase == "finishing" else (
+            ("move", "acme", "added") in found), found
+        assert reconcile(fleet) <= {("move", "acme", "unfinished")}
+        call(fleet, f"CALL move_tenant('acme', '{target}')")
+        assert fleet.database_of("acme").name == fleet.database(target).name
+        assert heads(fleet, "acme", "other") == [101 + number] * 2
+        assert [shard.value(LEFTOVERS) for shard in shards] == [0, 0]
+
+
+def test_a_dump_from_the_middle_of_a_move_that_has_ended(fleet):
+    shards = populate(fleet)
+    for ending, home in (("abort_move('acme')", "one"), ("CALL move_tenant('acme')", "two")):
+        step_to(fleet, "two", "catching_up")
+        during = dump(fleet)
+        call(fleet, ending)
+        restore(fleet, during)
+        assert ("move", "acme", "removed") in reconcile(fleet)
+        call(fleet, "CALL delete_old_copies('acme')")
+        assert fleet.database_of("acme").name == fleet.database(home).name
+        assert [shard.value(LEFTOVERS) for shard in shards] == [0, 0]
+    assert heads(fleet, "acme", "other") == [101, 101]
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_beside_a_running_move(fleet, restored):
+    one, _ = populate(fleet)
+    before = dump(fleet)
+    if restored:
+        restore(fleet, before)
+    with ThreadPoolExecutor(1) as pool:
+        moving = pool.submit(fleet.router.execute,
+                             "CALL eventloom_router.move_tenant('acme', server => 'west')",
+                             user=fleet.admin_role)
+        found = set()
+        while not moving.done():
+            found |= reconcile(fleet)
+        moving.result()
+    assert {outcome for _, _, outcome in found} <= {"unfinished", "busy"}, found
+    assert (state(one, "acme"), reconcile(fleet)) == ("moved", set())
+    assert heads(fleet, "acme", "other") == [101, 101]
+
+
+def test_an_interrupted_deletion_is_found(fleet):
+    populate(fleet)
+    call(fleet, "CALL move_tenant('acme', server => 'west')")
+    own = fleet.database_of("acme")
+    call(fleet, "decide_retention('acme', 'delete', 'left')")
+    call(fleet, "suspend_tenant('acme')")
+    call(fleet, "_begin_deletion('acme')")
+    start_afresh(fleet)
+    assert ("placement", "acme", "unfinished") in reconcile(fleet)
+    call(fleet, "CALL delete_tenant('acme')")
+    assert not exists(own) and reconcile(fleet) == set()
+    assert fleet.database("one").execute("SELECT DISTINCT tenant FROM eventloom.events"
+                                         ) == [("other",)]
+
+
+def test_a_standby_that_lags_is_promoted(fleet, make_server):
+    primary = make_server()
+    routed = Fleet(primary, **fleet.targets)
+    populate(routed)
+    standby = primary.standby()
+    primary.wait_for_replay(standby)
+    standby.stop()
+    call(routed, "CALL move_tenant('acme', 'two')")
+    routed.provision_tenant("late", "west")
+    assert heads(routed, "acme", "late") == [101, 1]
+    primary.kill()
+
+    standby.start()
+    standby.promote()
+    routed.router = Database(standby, routed.router.name)
+    routed.admin = routed.router.connect(routed.admin_role)
+    assert heads(routed, "other") == [101]
+    with raises_sqlstate("LM005"):
+        heads(routed, "acme")
+    fleet.targets["west"].stop()
+    with raises_sqlstate("08001"):
+        routed.create_tenant("late")
+    fleet.targets["west"].start()
+    reconcile(routed)
+    assert heads(routed, "acme", "late") == [102, 2]
+
+
+def test_the_databases_of_the_first_release_are_found(fleet, make_server, git_history):
+    home = make_server(installation=release.install_release())
+    old = Fleet(home, **fleet.targets)
+    first = old.add_shard("one", "east")
+    old.create_tenant("early")
+    before = dump(old)
+    own = old.provision_tenant("Late one", "west")
+    assert heads(old, "Late one") == [1]
+
+    release.install_checkout_over(home.installation)
+    restore(old, before)
+    with raises_sqlstate("23505"):
+        old.create_tenant("Late one")
+    assert reconcile(old) == {("database", "one", "changed"),
+                              ("database", f"west/{own.name}", "unclaimed")}
+    assert ("placement", "Late one", "added") in reconcile(old, f"west/{own.name}")
+    assert heads(old, "Late one", "early") == [2, 1]
+
+    # The dump has no fleet id, and the databases have one by now.
+    lose(old)
+    restore(old, before)
+    assert ("placement", "Late one", "added") in reconcile(old)
+    first.drop()
+    own.drop()
