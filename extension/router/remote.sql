@@ -1,5 +1,6 @@
 -- Administration of other databases, through dblink. Each call has a connection of its own, so
--- none with these rights stays open in a session. dblink takes no parameters: pass values with %L.
+-- none with these rights stays open in a session. dblink takes no parameters: pass values with %L,
+-- and a date or an interval as to_jsonb writes it, because its text depends on the caller's settings.
 
 -- dblink's waiting calls cannot be cancelled before PostgreSQL 17, so this uses its asynchronous ones.
 -- They are declared again here, because other roles may be able to put overloads into dblink's schema.
@@ -83,6 +84,13 @@ CREATE OR REPLACE FUNCTION eventloom_router._remote(server text, address text, c
     RETURNS SETOF text
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_remote';
 
+-- A command that makes answers mean the same under any settings here. ISO times carry their offset, so the time zone
+-- and the order of day and month in input stay the database's own, as its handlers expect. dblink sets the encoding.
+CREATE OR REPLACE FUNCTION eventloom_router._formats_command() RETURNS text
+    LANGUAGE sql IMMUTABLE
+    RETURN $$SELECT pg_catalog.concat(pg_catalog.set_config('DateStyle', 'ISO', false),
+        pg_catalog.set_config('IntervalStyle', 'postgres', false), pg_catalog.set_config('extra_float_digits', '1', false))$$;
+
 -- In the server's own database.
 CREATE OR REPLACE FUNCTION eventloom_router._command_server(server text, command text) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -93,7 +101,8 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom_router._query_server(server text, query text) RETURNS SETOF text
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT * FROM eventloom_router._remote(
-        server, eventloom_router._administrative_address(server, NULL, false), '{}', query)
+        server, eventloom_router._administrative_address(server, NULL, false),
+        ARRAY[eventloom_router._formats_command()], query)
 $$;
 
 -- The protocols that this router can speak: see eventloom._router_protocols().
@@ -129,6 +138,10 @@ BEGIN
     SELECT * INTO target FROM eventloom_router.databases d WHERE d.database = _query_database.database;
     IF NOT FOUND THEN
         RAISE undefined_object USING MESSAGE = format('database "%s" is not known to the router', database);
+    END IF;
+    -- A migration's statements are read with the database's own settings.
+    IF NOT own_path THEN
+        commands := eventloom_router._formats_command() || commands;
     END IF;
     RETURN QUERY SELECT * FROM eventloom_router._remote(
         target.server, eventloom_router._administrative_address(target.server, target.dbname, own_path),

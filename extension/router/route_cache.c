@@ -7,16 +7,22 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_authid.h"
+#include "catalog/pg_collation.h"
+#include "catalog/pg_type.h"
+#include "executor/executor.h"
+#include "miscadmin.h"
+#include "parser/parse_func.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
 
 #include "base/name.h"
 #include "router/route_cache.h"
-#include "store/privileged.h"
+#include "store/catalog.h"
 
 #define MAX_CACHED 10000
 
@@ -31,23 +37,34 @@ static bool stale = true;
 static Oid placements_table;
 static Oid servers_table;
 
-static void
-keep_route(void *state, Datum *values, bool *nulls)
+/* The function is STABLE, so it reads with the snapshot that is active when it is called. */
+static Route
+read_route(const text *tenant)
 {
-	Route *route = state;
+	Route route;
+	HeapTupleHeader row;
+	Oid function;
+	Oid caller;
+	int context;
+	bool null;
 
-	text_to_cstring_buffer(DatumGetTextPP(values[0]), NameStr(route->cluster), NAMEDATALEN);
-	route->timeout_seconds = DatumGetInt32(values[1]);
-	route->switching = DatumGetBool(values[2]);
-}
+	/* Refuses a schema that this library does not know. */
+	(void) catalog_storage_format();
 
-Route
-route_cache_look_up(const text *tenant)
-{
-	static Statement query = {"SELECT * FROM eventloom_router._route($1)"};
-	Route route = {0};
+	/* After an error, the abort of the transaction or subtransaction restores the caller. */
+	GetUserIdAndSecContext(&caller, &context);
+	SetUserIdAndSecContext(BOOTSTRAP_SUPERUSERID, context | SECURITY_LOCAL_USERID_CHANGE);
+	function = LookupFuncName(list_make2(makeString("eventloom_router"), makeString("_route")), 1,
+							  (Oid[]){TEXTOID}, false);
+	PushActiveSnapshot(GetLatestSnapshot());
+	row = DatumGetHeapTupleHeader(
+		OidFunctionCall1Coll(function, DEFAULT_COLLATION_OID, PointerGetDatum(tenant)));
+	PopActiveSnapshot();
+	SetUserIdAndSecContext(caller, context);
 
-	privileged_rows(&query, ARGUMENTS(TEXT_ARGUMENT(tenant)), keep_route, &route);
+	namestrcpy(&route.cluster, TextDatumGetCString(GetAttributeByNum(row, 1, &null)));
+	route.timeout_seconds = DatumGetInt32(GetAttributeByNum(row, 2, &null));
+	route.switching = DatumGetBool(GetAttributeByNum(row, 3, &null));
 	return route;
 }
 
@@ -75,23 +92,31 @@ reset_cache(void)
 	stale = false;
 }
 
-Route
-route_cache_get(const text *tenant)
+static void
+refresh_cache(void)
 {
-	const char *name = text_to_cstring(tenant);
-	CachedRoute *cached;
-	Route route;
-
 	AcceptInvalidationMessages();
 	if (stale || hash_get_num_entries(cache) >= MAX_CACHED)
 		reset_cache();
-	cached = hash_search(cache, name, HASH_FIND, NULL);
-	if (cached != NULL)
-		return cached->route;
+}
 
-	/* What an older snapshot shows may have been invalidated already. */
-	route = route_cache_look_up(tenant);
-	if (!IsolationUsesXactSnapshot())
-		((CachedRoute *) hash_search(cache, name, HASH_ENTER, NULL))->route = route;
+Route
+route_cache_look_up(const text *tenant)
+{
+	Route route;
+
+	refresh_cache();
+	route = read_route(tenant);
+	((CachedRoute *) hash_search(cache, text_to_cstring(tenant), HASH_ENTER, NULL))->route = route;
 	return route;
+}
+
+Route
+route_cache_get(const text *tenant)
+{
+	CachedRoute *cached;
+
+	refresh_cache();
+	cached = hash_search(cache, text_to_cstring(tenant), HASH_FIND, NULL);
+	return cached != NULL ? cached->route : route_cache_look_up(tenant);
 }

@@ -7,12 +7,15 @@
 
 typedef struct Route
 {
-	NameData cluster; /* PL/Proxy's name for the database */
+	NameData cluster; /* the database's own foreign server */
 	int timeout_seconds;
 	bool switching; /* a move may have fenced it */
 } Route;
 
-/* Both raise LM005 for a tenant that is not placed. In the cached one, `switching` may be old. */
+/*
+ * Both see the latest placement, whatever the transaction's snapshot, and raise LM005 for a
+ * tenant that has none. In the cached one, `switching` may be old.
+ */
 extern Route route_cache_look_up(const text *tenant);
 extern Route route_cache_get(const text *tenant);
 

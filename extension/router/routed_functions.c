@@ -8,13 +8,10 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "funcapi.h"
-#include "miscadmin.h"
-#include "utils/builtins.h"
+#include "utils/datum.h"
 #include "utils/hsearch.h"
 #include "utils/lsyscache.h"
-#include "utils/memutils.h"
 #include "utils/syscache.h"
 
 #include "base/call.h"
@@ -26,8 +23,10 @@ PG_FUNCTION_INFO_V1(eventloom_route_read);
 PG_FUNCTION_INFO_V1(eventloom_route_checkpoint);
 PG_FUNCTION_INFO_V1(eventloom_route_write);
 PG_FUNCTION_INFO_V1(eventloom_route_append);
+PG_FUNCTION_INFO_V1(eventloom_route_retired);
 
-#define MAX_ARGUMENTS 16
+/* One more is passed on, if the function has no tenant among them. */
+#define MAX_ARGUMENTS (MAX_ROUTED_ARGUMENTS - 1)
 
 /* What is known of a routed function. Its arguments are recognized by their names. */
 typedef struct Proxy
@@ -35,8 +34,8 @@ typedef struct Proxy
 	Oid function;
 	Oid types[MAX_ARGUMENTS];
 	int tenant_position;
-	int timeout_position; /* -1 unless it waits on purpose */
-	Statement statement;  /* calls the internal function behind it */
+	int timeout_position;	/* -1 unless it waits on purpose */
+	RemoteFunction *remote; /* takes the tenant, then the others */
 } Proxy;
 
 static Proxy
@@ -45,8 +44,9 @@ describe_function(Oid function)
 	HeapTuple definition = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
 	Proxy proxy = {function, .tenant_position = NO_TENANT_ARGUMENT, .timeout_position = -1};
 	int count = get_func_nargs(function);
-	int passed = 2; /* the cluster and the tenant */
-	StringInfoData query;
+	char *passed_names[MAX_ROUTED_ARGUMENTS] = {"tenant"};
+	Oid passed_types[MAX_ROUTED_ARGUMENTS] = {TEXTOID};
+	int passed = 1;
 	Oid *types;
 	char **names;
 	char *modes;
@@ -57,9 +57,6 @@ describe_function(Oid function)
 		ereport(ERROR, (errcode(ERRCODE_INVALID_FUNCTION_DEFINITION),
 						errmsg("a routed function needs 1 to %d named arguments", MAX_ARGUMENTS)));
 
-	initStringInfo(&query);
-	appendStringInfo(&query, "SELECT * FROM eventloom_router.%s($1, $2",
-					 quote_identifier(psprintf("_%s", get_func_name(function))));
 	for (int i = 0; i < count; i++)
 	{
 		proxy.types[i] = types[i];
@@ -68,10 +65,13 @@ describe_function(Oid function)
 		if (strcmp(names[i], "tenant") == 0)
 			proxy.tenant_position = i;
 		else
-			appendStringInfo(&query, ", $%d", ++passed);
+		{
+			passed_names[passed] = names[i];
+			passed_types[passed++] = types[i] == ANYCOMPATIBLEOID ? TEXTOID : types[i];
+		}
 	}
-	appendStringInfoChar(&query, ')');
-	proxy.statement.query = MemoryContextStrdup(TopMemoryContext, query.data);
+	proxy.remote = route_function_describe(get_func_name(function), passed, passed_names,
+										   passed_types, function);
 	return proxy;
 }
 
@@ -96,19 +96,39 @@ find_proxy(Oid function)
 	return proxy;
 }
 
+typedef struct Scalar
+{
+	int16 length;
+	bool by_value;
+	bool null;
+	Datum value;
+} Scalar;
+
+static void
+keep_scalar(void *state, Datum *values, bool *nulls)
+{
+	Scalar *scalar = state;
+
+	scalar->null = nulls[0];
+	if (!nulls[0])
+		scalar->value = datumCopy(values[0], scalar->by_value, scalar->length);
+}
+
 static Datum
 route(FunctionCallInfo fcinfo, Access access)
 {
-	Argument arguments[MAX_ARGUMENTS + 3] = {{TEXTOID}};
+	Argument arguments[MAX_ROUTED_ARGUMENTS];
 	Proxy *proxy = find_proxy(fcinfo->flinfo->fn_oid);
-	NullableDatum result = {.isnull = true};
+	Scalar result = {.null = true};
 	long wait = 0;
-	int count = 1;
+	int count = 0;
+	text *tenant;
 	Rows rows;
 
 	if (fcinfo->flinfo->fn_retset)
 		call_begin_rows(&rows, fcinfo, ANY_COLUMNS);
-	arguments[count++] = TEXT_ARGUMENT(caller_tenant(fcinfo, proxy->tenant_position, access));
+	tenant = caller_tenant(fcinfo, proxy->tenant_position, access);
+	arguments[count++] = TEXT_ARGUMENT(tenant);
 	for (int i = 0; i < PG_NARGS(); i++)
 	{
 		if (i == proxy->timeout_position)
@@ -121,27 +141,13 @@ route(FunctionCallInfo fcinfo, Access access)
 
 	if (fcinfo->flinfo->fn_retset)
 	{
-		route_call(&proxy->statement, arguments, wait, call_add_row, &rows);
+		route_call(tenant, proxy->remote, arguments, wait, call_add_row, &rows);
 		return call_end_rows(&rows);
 	}
-	route_call(&proxy->statement, arguments, wait, privileged_keep_value, &result);
-	fcinfo->isnull = result.isnull;
+	get_typlenbyval(get_func_rettype(proxy->function), &result.length, &result.by_value);
+	route_call(tenant, proxy->remote, arguments, wait, keep_scalar, &result);
+	fcinfo->isnull = result.null;
 	return result.value;
-}
-
-static Datum
-route_remote_commit(FunctionCallInfo fcinfo, Access access)
-{
-	PreventCommandIfReadOnly("a routed write");
-	if (IsTransactionBlock() || IsSubTransaction() ||
-		TransactionIdIsValid(GetTopTransactionIdIfAny()))
-		ereport(ERROR,
-				(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
-				 errmsg("a routed write cannot be part of a transaction"),
-				 errdetail(
-					 "It commits in the tenant's database, and a rollback here would not undo it."),
-				 errhint("Run it as a statement of its own, with the driver's autocommit on.")));
-	return route(fcinfo, access);
 }
 
 Datum
@@ -153,13 +159,15 @@ eventloom_route_read(PG_FUNCTION_ARGS)
 Datum
 eventloom_route_checkpoint(PG_FUNCTION_ARGS)
 {
-	return route_remote_commit(fcinfo, ACCESS_READ);
+	route_require_own_transaction();
+	return route(fcinfo, ACCESS_READ);
 }
 
 Datum
 eventloom_route_write(PG_FUNCTION_ARGS)
 {
-	return route_remote_commit(fcinfo, ACCESS_WRITE);
+	route_require_own_transaction();
+	return route(fcinfo, ACCESS_WRITE);
 }
 
 /* The schema of 0.1.0 names this entry point. */
@@ -167,4 +175,11 @@ Datum
 eventloom_route_append(PG_FUNCTION_ARGS)
 {
 	return eventloom_route_write(fcinfo);
+}
+
+Datum
+eventloom_route_retired(PG_FUNCTION_ARGS)
+{
+	ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					errmsg("this internal function of eventloom_router is no longer in use")));
 }

@@ -55,6 +55,12 @@ CALLS = [
     "{}.imported_offset(5)",
     "{}.save_checkpoint('mail', 1, 0, 2)",
     "{}.save_checkpoint('mail', 1, 0, 3)",
+    "{}.claim_tenant('mail', 1)",
+    "{}.claim_tenant('mail', 1)",
+    "{}.save_checkpoint('mail', 1, 2, 3)",
+    "{}.save_checkpoint('mail', 1, 2, 2, 1)",
+    "{}.release_claim('mail', 1, 1)",
+    "{}.release_claim('mail', 1, 1)",
     "{}.checkpoint('mail', 1)",
     "{}.checkpoint('none', 1)",
     "{}.wait_for_events(1)",
@@ -72,7 +78,7 @@ def outcome(conn, call):
         return error.sqlstate, said.message_primary, said.message_detail, said.message_hint
     names = [column.name for column in cursor.description]
     return [{name: value for name, value in zip(names, row)
-             if name not in ("event_id", "recorded_at")} for row in cursor]
+             if name not in ("event_id", "recorded_at", "lease_until")} for row in cursor]
 
 
 @pytest.mark.parametrize("placement", ["shared", "dedicated"])
@@ -111,7 +117,7 @@ def test_the_signatures_are_eventlooms(fleet):
                     FROM pg_proc WHERE pronamespace = %s::regnamespace AND proname !~ '^_'
                       AND has_function_privilege('eventloom_writer', oid, 'EXECUTE')"""
     routed = set(fleet.router.execute(signatures, ["eventloom_router"]))
-    assert routed < set(fleet.router.execute(signatures, ["eventloom"]))
+    assert routed == set(fleet.router.execute(signatures, ["eventloom"]))
     assert {name for name, _, _ in routed} == {call[3:].split("(")[0] for call in CALLS}
 
 

@@ -1,0 +1,1 @@
+GRANT EXECUTE ON FUNCTION eventloom_router.claim_tenant TO eventloom_reader;
