@@ -10,3 +10,5 @@ GRANT SELECT ON eventloom_router.draining_shards TO eventloom_admin;
 GRANT SELECT ON eventloom_router.database_status, eventloom_router.move_status TO eventloom_admin;
 GRANT EXECUTE ON FUNCTION eventloom_router._database_status, eventloom_router._move_status TO eventloom_admin;
 GRANT EXECUTE ON FUNCTION eventloom_router.locate TO eventloom_reader;
+GRANT EXECUTE ON ROUTINE eventloom_router.drain_shard, eventloom_router._begin_drain, eventloom_router._drain_step,
+    eventloom_router.cancel_drain TO eventloom_admin;

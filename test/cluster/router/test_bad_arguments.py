@@ -12,10 +12,13 @@ from .calls import append
 
 PLAUSIBLE = {"tenant": "acme", "shard": "one", "server": "east", "pooler": None, "dbname": "spare",
              "onto": "{one}", "statements": "SELECT", "max_databases": "3", "timeout": "1 s",
-             "connections_per_database": "9", "after_offset": "0", "tenant_offset": "0"}
+             "connections_per_database": "9", "after_offset": "0", "tenant_offset": "0",
+             "database": "one", "adopt": "{}", "role": None, "lock_timeout": "1 s",
+             "source": "exported", "decision": "retain"}
 
 # These would spoil the calls after them.
-LAST = {"move_tenant": 1, "suspend_tenant": 2, "migrate": 3}
+LAST = {"move_tenant": 1, "restore_tenant": 2, "suspend_tenant": 2, "drain_shard": 3, "migrate": 4,
+        "mark_applied": 5, "withdraw_migration": 6, "remove_shard": 7, "remove_server": 8}
 
 
 @pytest.mark.slow
@@ -23,6 +26,8 @@ def test_one_bad_argument_at_a_time(fleet):
     fleet.add_shard("one", "east")
     fleet.create_tenant("acme")
     append(fleet.client("acme"))
+    fleet.router.execute("""CREATE TABLE exported AS
+                            SELECT record FROM eventloom_router.export_tenant('acme') record""")
     conn = fleet.router.connect(options="-c eventloom.tenant=acme -c statement_timeout=3s")
     draw = random.Random(1)
     routines = sorted(all_routines(fleet.router, "eventloom_router"),
@@ -33,7 +38,8 @@ def test_one_bad_argument_at_a_time(fleet):
                      for name, sql_type in zip(routine.names, routine.types)]
         for bad in [*range(len(arguments))] * 3:
             values = [bad_values.hostile(draw, name, sql_type) if n == bad
-                      else PLAUSIBLE.get(name, bad_values.plausible(draw, name, sql_type))
+                      else PLAUSIBLE[name] if name in PLAUSIBLE
+                      else bad_values.plausible(draw, name, sql_type)
                       for n, (name, sql_type) in enumerate(arguments)]
             try:
                 conn.execute(routine.call(arguments), values, prepare=False)

@@ -34,6 +34,43 @@ def test_no_setting_prints_a_password(fleet):
             if shows(printed, password.partition("'")[0])] == []
 
 
+# The public routines and relations of each role, less those of the roles that it includes.
+GRANTED = {
+    "public": "",
+    "eventloom_service": "",
+    "eventloom_reader": """checkpoint claim_tenant head_offset imported_offset list_streams
+        load_stream locate read_log read_query read_stream release_claim save_checkpoint
+        stream_version wait_for_events wait_for_projection""",
+    "eventloom_admin": """abort_move activate_tenant add_shard cancel_drain create_tenant
+        database_status databases decide_retention delete_old_copies delete_tenant drain_shard
+        draining_shards erase_stream export_tenant fleet keep_copy migration_results migrations
+        move_status move_tenant moves old_copies placements provision_tenant reconcile remove_shard
+        replay_projection restore_tenant resume_projection servers shard_readiness shards
+        skip_event spread_tenants suspend_tenant""",
+    "eventloom_writer": "append append_if append_many close_stream save_snapshot",
+    # They decide where the credentials are sent, and what runs with them.
+    "postgres": "add_server mark_applied migrate remove_server withdraw_migration",
+}
+
+
+def test_who_may_use_what(fleet):
+    def usable(role):
+        return {name for (name,) in fleet.router.execute("""
+            SELECT proname FROM pg_proc WHERE pronamespace = 'eventloom_router'::regnamespace
+              AND has_function_privilege(%(role)s, oid, 'EXECUTE')
+            UNION SELECT relname FROM pg_class WHERE relnamespace = 'eventloom_router'::regnamespace
+              AND relkind IN ('r', 'v') AND has_table_privilege(%(role)s, oid, 'SELECT')""",
+                                                         {"role": role})}
+
+    found = {role: usable(role) for role in GRANTED}
+    assert [name for name in found["eventloom_writer"] if name.startswith("_")] == []
+    found["postgres"] -= found["eventloom_admin"] | found["eventloom_writer"]
+    found["eventloom_writer"] -= found["eventloom_reader"]
+    assert {role: sorted(name for name in names if not name.startswith("_"))
+            for role, names in found.items()} == {
+        role: sorted(names.split()) for role, names in GRANTED.items()}
+
+
 def test_a_shard_s_name_is_no_connection_option(fleet):
     fleet.admin.execute("SELECT eventloom_router.add_shard(%s, 'east')", ["user=x ' host=\\"])
     fleet.create_tenant("acme")
@@ -66,9 +103,10 @@ def test_steps_act_only_on_what_is_committed(fleet):
         fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
     # These would open the target and drop the source, which the placement would then name again.
     refused("_move_step('acme')", "_move_step('acme')", "_discard_step('acme')")
-    refused("abort_move('acme')", "_discard_step('acme')")
-    fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
     assert exists(source) and state(fleet.database("one"), "acme") == "moved"
+    fleet.admin.execute("CALL eventloom_router.move_tenant('acme')")
+    refused("cancel_drain('one')", "_discard_step('acme')")
+    assert exists(source)
 
     fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme')")
     decide = "SELECT eventloom.decide_retention('acme', 'delete', 'left')"

@@ -30,12 +30,15 @@ CHOICES = {
     "tenant": ["acme"], "shard": ["one"], "server": ["east"], "onto": ["{one, one}"],
     "name": ["outbox"], "version": ["1"], "place": ["one"],
     "statements": ["SELECT pg_catalog.now()"], "shards": ["2"],
-    "leave_protected_rows": ["true"], "token": [None],
+    "leave_protected_rows": ["true"], "token": [None], "database": ["one"], "adopt": ["{}"],
+    "role": ["table_owner"], "lock_timeout": ["1 min"], "decision": ["retain"],
 }
 
 # These change where a tenant is, or how it is reached. The tour calls them in a useful order.
 BY_THE_TOUR = {"add_server", "provision_tenant", "delete_tenant", "move_tenant", "suspend_tenant",
-               "resume_projection", "skip_event"}
+               "resume_projection", "skip_event", "drain_shard", "_begin_drain", "remove_shard",
+               "remove_server", "mark_applied", "withdraw_migration", "restore_tenant",
+               "claim_tenant", "release_claim"}
 
 UNPINNED = """
     SELECT p.oid::regprocedure::text FROM pg_proc p
@@ -66,13 +69,13 @@ def routing_database(server, planters):
     return db
 
 
-def furnished_shard(server):
+def furnished_shard(server, tenants=("acme", "mover")):
     db = scene.wired_database(server, IN_SHARDS)
     db.execute("CREATE EXTENSION eventloom")
     scene.furnish(db, IN_SHARDS)
     db.execute("SELECT eventloom.create_projection('stuck', 1, 'table_owner.fail')",
                user="table_owner")
-    for tenant in ("acme", "mover"):
+    for tenant in tenants:
         scene.add_tenant(db, tenant, IN_SHARDS)
     return db
 
@@ -85,44 +88,79 @@ def adopt(router, name, shard):
 
 
 def tour(router, shard):
-    """Takes tenants through every place and state. Each call must succeed."""
+    """Takes tenants through every state, also on a shard of the release. Each call must succeed."""
     admin = wires.connect(router, "administrator")
     for tenant in ("acme", "mover"):
         admin.execute(ROUTED_APPEND, [tenant])
     assert router.execute("""SELECT DISTINCT outcome FROM eventloom_router.migrate('first',
                                  'CREATE TABLE migrated (n text)')""") == [("applied",)]
+    router.execute("SELECT eventloom_router.mark_applied('marked', 'east', %s, 'SELECT')",
+                   [shard.name])
+    assert router.execute("SELECT applied FROM eventloom_router.withdraw_migration('marked') "
+                          "ORDER BY 1 DESC LIMIT 1") == [(True,)]
     for call in ("resume_projection", "skip_event"):
         with shard.connect(options=f"{wires.UNEXPOSED} -c eventloom.projection_attempts=1") as conn:
             conn.execute("CALL eventloom.run_projections()")
         admin.execute(f"SELECT eventloom_router.{call}('acme', 'stuck', 1)")
     admin.execute("CALL eventloom_router.create_tenant('new', 'one')")
     admin.execute("CALL eventloom_router.provision_tenant('own', 'east')")
-    admin.execute("CALL eventloom_router.move_tenant('mover', NULL, 'east', true)")
-    admin.execute("CALL eventloom_router.delete_old_copies('mover')")
-    admin.execute("CALL eventloom_router.move_tenant('own', 'one')")
+    assert admin.execute("SELECT DISTINCT message FROM eventloom_router.database_status"
+                         ).fetchall() == [(None,)]
 
     # A snapshot in which the tenant is still placed, in a database that has been dropped since.
     with router.connect("reader") as late:
-        late.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT eventloom.set_tenant('mover')")
-        for tenant in ("mover", "new"):
+        late.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT eventloom.set_tenant('own')")
+        for tenant in ("own", "new"):
             admin.execute("SELECT eventloom_router.suspend_tenant(%s)", [tenant])
             admin.execute("SELECT eventloom.decide_retention(%s, 'delete', 'left')", [tenant])
             admin.execute("CALL eventloom_router.delete_tenant(%s)", [tenant])
-        with raises_sqlstate("08006"):
+        with raises_sqlstate("LM005"):
             late.execute("SELECT eventloom_router.head_offset()")
+
+
+def tour_of_the_fleet(router, server):
+    """What needs shards of this version. The moves carry the rows of the roles' wired tables."""
+    admin = wires.connect(router, "administrator")
+    adopt(router, "two", furnished_shard(server, ["resident"]))
+    admin.execute("CALL eventloom_router.move_tenant('mover', 'two')")
+    admin.execute("CALL eventloom_router.delete_old_copies('mover')")
+    admin.execute("SELECT eventloom_router._begin_move('mover', 'one', NULL, false)")
+    assert admin.execute("SELECT message FROM eventloom_router.move_status").fetchall() == [(None,)]
+    admin.execute("CALL eventloom_router.drain_shard('two')")
+    for tenant in ("mover", "resident"):
+        admin.execute("CALL eventloom_router.delete_old_copies(%s)", [tenant])
+    admin.execute("SELECT eventloom_router.remove_shard('two')")
+
+    admin.execute("""CREATE TABLE administrator.backup AS
+                     SELECT record FROM eventloom_router.export_tenant('mover', true, true) record;
+                     CREATE VIEW administrator.restored AS SELECT record FROM administrator.backup
+                     WHERE wires.trip('administrator', 'source')""")
+    admin.execute("SELECT eventloom_router.suspend_tenant('mover')")
+    admin.execute("CALL eventloom_router.restore_tenant('mover', 'administrator.restored')")
+
+    with wires.connect(router, "reader") as reader:
+        [(tenant, token)] = reader.execute(
+            "SELECT tenant, token FROM eventloom_router.claim_tenant('outbox', 1, '1 min')")
+        reader.execute("SELECT eventloom_router.release_claim('outbox', 1, %s, "
+                       "eventloom.set_tenant(%s))", [token, tenant])
+
+    assert router.execute("""SELECT DISTINCT outcome FROM eventloom_router.migrate('confined',
+        $$SELECT pg_catalog.count(*) FROM pg_catalog.pg_class$$, 'table_owner')""") == [
+        ("applied",)]
 
 
 def test_the_router(soak, report):
     with target_server() as server:
         scene.create_roles(server)
         watch, router = Watch(server), routing_database(server, IN_ROUTER)
-        Fleet(server, router, east=server)
+        fleet = Fleet(server, router, east=server)
         watch.require_quiet("the installation")
         assert run(router, UNPINNED) == run(router, BOUND_ELSEWHERE) == []
 
         shard = furnished_shard(server)
         adopt(router, "one", shard)
         tour(router, shard)
+        tour_of_the_fleet(router, server)
         watch.require_quiet("the tour")
 
         # With these, no tenant dominates the shard, and it may be spread.
@@ -139,6 +177,9 @@ def test_the_router(soak, report):
                                                 arrange=in_a_useful_order, keep=True, tries=3))
                 watch.require_quiet(f"the calls of {role}")
         assert never_succeeded(*outcomes) == []
+        fleet.add_server("again", server)
+        router.execute("SELECT eventloom_router.remove_server('again')")
+        watch.require_quiet("the removal of a server")
         report(f"{sum(map(len, outcomes))} times a role and a routine")
         assert server.take_faults() == []
 
