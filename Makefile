@@ -16,8 +16,10 @@ SOURCES += commit/commit
 SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle move_records retention policies protect global_keys)
 SOURCES += $(addprefix log/, types tables append read snapshots erase)
 SOURCES += $(addprefix projections/, tables status checkpoints registrants administration steering runners consumers)
+SOURCES += projections/claim_among
 SOURCES += capture/capture
-SOURCES += $(addprefix transfer/, tables import_events deletion rows export_format export import_tenant restore_tenant)
+SOURCES += $(addprefix transfer/, tables import_events deletion rows export_format export import_tenant)
+SOURCES += $(addprefix transfer/, restore_erasures restore_models restore_tenant)
 SOURCES += $(addprefix transfer/, router_protocol move_tables move_replication)
 SOURCES += $(addprefix transfer/, old_copies move_source move_target)
 SOURCES += $(addprefix admin/, tables move_status monitoring blockers shard_readiness guarded_tables)
@@ -25,7 +27,6 @@ SOURCES += $(addprefix admin/, key_findings table_findings detour_findings role_
 SOURCES += $(addprefix admin/, handler_findings capture_findings log_findings validator activation)
 SOURCES += tenancy/ddl_guard
 SOURCES += $(addprefix install/, retired policies grants)
-SOURCES += $(patsubst $(root)/extension/%.sql,%,$(wildcard $(root)/extension/install/new_*.sql))
 
 # The update runs them again, but for those that make what 0.1.0 has already.
 MADE_BY_0_1_0 = install/preamble base/schema_check install/roles %/types %/tables

@@ -11,7 +11,7 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     'eventloom_reader', '{
         read_stream, read_log, read_query, stream_version, head_offset, list_streams, imported_offset, load_stream,
         checkpoint, save_checkpoint, claim_tenant, release_claim, wait_for_events, wait_for_projection,
-        projection_status, _projection_status, _status_scope, _status_tenants
+        projection_status, _projection_status, _status_scope, _status_tenants, _claim_among
     }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('events', 'scoped')),
 
     'eventloom_writer', '{append, append_many, append_if, close_stream, save_snapshot}'::name[],
@@ -22,11 +22,11 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         enable_multi_tenancy, create_tenant, grant_tenant, revoke_tenant, activate_tenant, suspend_tenant,
         decide_retention, delete_tenant,
         protect_table, unprotect_table, declare_global_key, undeclare_global_key, validate_tenancy, run_as_owner,
-        erase_stream, import_events, export_tenant, import_tenant,
+        erase_stream, import_events, export_tenant, import_tenant, restore_tenant,
         create_projection, create_inline_projection, adopt_projection, drop_projection, run_projections,
         resume_projection, skip_event, lock_projection, replay_projection,
         capture_table, uncapture_table,
-        metrics, tenant_stats, blockers, projection_status, shard_readiness
+        metrics, tenant_stats, blockers, projection_status, move_status, shard_readiness
     }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('administrative', 'shared'))
     -- What their views, and their routines that are not SECURITY DEFINER, use in turn.
     || '{
@@ -36,6 +36,6 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         _capture, _capture_truncate, _capture_definition,
         _begin_deletion, _delete_batch,
         _verify_export, _record_kinds, _digest, _refuse_export,
-        _metrics, _tenant_size, _blockers, _projection_status, _status_scope, _status_tenants
+        _metrics, _tenant_size, _blockers, _move_status, _projection_status, _status_scope, _status_tenants
     }'
 ));

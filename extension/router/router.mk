@@ -1,11 +1,14 @@
 # The companion extension. It shares eventloom's library, and takes its version from eventloom.control.
 
 # The install script is these files, in this order. The update repeats the routines.
-ROUTER_ROUTINES = connections remote servers routed_functions migrations copies placement
-ROUTER_ROUTINES += move_copy move_rollback moves administration backups deletion reconcile fleet status retired grants
-ROUTER_ROUTINES += $(patsubst $(root)/extension/router/%.sql,%,$(wildcard $(root)/extension/router/new_*.sql))
+ROUTER_ROUTINES = connections remote servers routed_functions migrations copies marks decisions draining_shards placement
+ROUTER_ROUTINES += move_copy move_rollback moves administration backups deletion
+ROUTER_ROUTINES += reconcile reconcile_tenants fleet removal status retired grants
 ROUTER_INSTALL = preamble requirements tables $(ROUTER_ROUTINES)
 ROUTER_UPDATE = update_preamble requirements from_0.1.0 $(ROUTER_ROUTINES) repairs_0.1.0
+
+PG_CPPFLAGS += -I$(libpq_srcdir)
+SHLIB_LINK += $(libpq)
 
 router_script = extension/router/eventloom_router
 DATA_built += $(router_script)--$(EXTVERSION).sql $(router_script)--0.1.0--$(EXTVERSION).sql $(router_script).control

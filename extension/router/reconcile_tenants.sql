@@ -266,5 +266,3 @@ END
 $$;
 COMMENT ON FUNCTION eventloom_router.keep_copy IS
     'Settles which copy is the tenant: fences the others, which become old copies. One that was fenced is opened as suspended.';
-
-GRANT EXECUTE ON FUNCTION eventloom_router.reconcile, eventloom_router.keep_copy TO eventloom_admin;

@@ -133,7 +133,3 @@ BEGIN
                        cardinality(streams), tenant);
 END
 $$;
-
-REVOKE ALL ON FUNCTION eventloom._learn_erasures, eventloom._note_erasures, eventloom._erasures_to_repeat, eventloom._erased_rows,
-    eventloom._delete_captured, eventloom._erase_captured_rows, eventloom._repeat_erasures
-FROM PUBLIC;

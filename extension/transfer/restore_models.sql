@@ -161,7 +161,3 @@ BEGIN
     WHERE (c.tenant, c.name, c.version) = (tenant, p.name, p.version) AND p.mode = 'inline';
 END
 $$;
-
-REVOKE ALL ON FUNCTION eventloom._run_handler, eventloom._cut_log, eventloom._rerun, eventloom._rerun_unexported,
-    eventloom._written_tables, eventloom._require_writes_within, eventloom._find_read_models, eventloom._rebuild_read_models
-FROM PUBLIC;

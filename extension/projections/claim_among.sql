@@ -28,6 +28,3 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._claim_among(name text, version integer, lease interval, tenants text[])
     RETURNS TABLE (tenant text, checkpoint bigint, token bigint, lease_until timestamptz)
     LANGUAGE c ROWS 1 AS 'MODULE_PATHNAME', 'eventloom_claim_among';
-
-REVOKE ALL ON FUNCTION eventloom._claim_first, eventloom._claim_among FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION eventloom._claim_among TO eventloom_reader;

@@ -133,5 +133,3 @@ CREATE OR REPLACE FUNCTION eventloom_router._server_databases(servers text[] DEF
     UNION ALL
     SELECT l.server, NULL, NULL, NULL, 'unreachable', NULL, NULL, NULL, NULL, l.error_code, l.error FROM listed l WHERE l.error IS NOT NULL
 $$;
-
-GRANT SELECT ON eventloom_router.fleet TO eventloom_admin;

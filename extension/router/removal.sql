@@ -147,7 +147,3 @@ END
 $$;
 COMMENT ON FUNCTION eventloom_router.remove_server IS
     'Takes a server without databases out of the fleet. With lost, also one that is gone, and returns the tenants that it had.';
-
-REVOKE ALL ON FUNCTION eventloom_router._refuse_removal, eventloom_router._end_broken_move, eventloom_router._write_off,
-    eventloom_router.remove_shard, eventloom_router.remove_server FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION eventloom_router.remove_shard TO eventloom_admin;

@@ -123,5 +123,3 @@ END
 $$;
 COMMENT ON FUNCTION eventloom_router.decide_retention IS
     'Records a retention decision here and with every copy of the tenant, where it outlasts the router.';
-
-GRANT EXECUTE ON FUNCTION eventloom_router.decide_retention, eventloom_router._gather_decision TO eventloom_admin;

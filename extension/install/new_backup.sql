@@ -1,1 +1,0 @@
-GRANT EXECUTE ON PROCEDURE eventloom.restore_tenant TO eventloom_admin;
