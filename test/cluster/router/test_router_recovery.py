@@ -1,0 +1,1 @@
+"""The recipes of docs/router-recovery.md."""
