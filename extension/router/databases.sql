@@ -1,0 +1,1 @@
+-- Creating, preparing and dropping the databases that hold tenants.

@@ -1,0 +1,1 @@
+-- Deleting the copies that moves have left behind.

@@ -1,0 +1,1 @@
+-- Reconciling migrations: their texts and order, and which database has which.

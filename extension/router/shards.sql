@@ -1,0 +1,1 @@
+-- Adding shards, and the gate before one more is put in use.
