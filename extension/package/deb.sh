@@ -67,7 +67,6 @@ Architecture: $architecture
 Maintainer: $MAINTAINER
 Installed-Size: $(du -sk --apparent-size "$tree/usr" | cut -f 1)
 Depends: postgresql-$major, $libraries
-Suggests: postgresql-$major-plproxy
 Section: database
 Priority: optional
 Description: multi-tenant event store for PostgreSQL $major

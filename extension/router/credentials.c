@@ -127,7 +127,7 @@ eventloom_copy_mapping(PG_FUNCTION_ARGS)
 	{
 		DefElem *option = lfirst_node(DefElem, cell);
 
-		/* PL/Proxy takes no others. */
+		/* Routed calls use no others. */
 		if (strcmp(option->defname, "user") == 0 || strcmp(option->defname, "password") == 0)
 			statement->options = lappend(statement->options, option);
 	}

@@ -9,13 +9,13 @@ SELECT pg_extension_config_dump('eventloom_router.old_copies', '');
 SELECT pg_extension_config_dump('eventloom_router.migrations', '');
 SELECT pg_extension_config_dump('eventloom_router.migration_results', '');
 
--- A cluster may have a wrong name, or an address that makes PL/Proxy ignore its user mapping.
+-- A cluster may have a wrong name or address. The others stay as they are, with PL/Proxy's wrapper.
 DO $$
 DECLARE
     wrong record;
 BEGIN
     FOR wrong IN
-        SELECT d.database, s.oid IS NULL AS missing
+        SELECT d.database, eventloom_router._cluster(d.database) AS cluster
         FROM eventloom_router.databases d
         CROSS JOIN eventloom_router._connection_option('dbname', d.dbname) ending
         LEFT JOIN pg_foreign_server s ON s.srvname = eventloom_router._cluster(d.database)
@@ -24,10 +24,8 @@ BEGIN
                                            AND strpos(o.option_value, 'user=') = 0)
     LOOP
         PERFORM eventloom_router._define_cluster(wrong.database);
-        IF wrong.missing THEN
-            -- What a script creates belongs to the extension, and would not be dumped.
-            EXECUTE format('ALTER EXTENSION eventloom_router DROP SERVER %I', eventloom_router._cluster(wrong.database));
-        END IF;
+        -- What a script creates belongs to the extension, and would not be dumped.
+        EXECUTE format('ALTER EXTENSION eventloom_router DROP SERVER %I', wrong.cluster);
     END LOOP;
 END
 $$;

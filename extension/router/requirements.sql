@@ -1,4 +1,4 @@
--- The server's own path for this script includes the schemas of dblink and PL/Proxy, usually public, where another
+-- The server's own path for this script includes the schema of dblink, usually public, where another
 -- role's overload would beat a built-in. It restores the caller's path at the end.
 SET LOCAL search_path = pg_catalog, pg_temp;
 

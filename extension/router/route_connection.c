@@ -3,8 +3,8 @@
  *		A session's connections for routed calls, one to each database.
  *
  * A cluster is the foreign server that eventloom_router derives for a database.
- * Its option "p0" is the address, and its user mapping has the credentials, which
- * go from the catalog to libpq without being a value in SQL.
+ * Its option "dbname" is a whole connection string. Its user mapping has the
+ * credentials, which go from the catalog to libpq without being a value in SQL.
  */
 #include "postgres.h"
 
@@ -85,6 +85,15 @@ option_value(List *options, const char *name)
 	return NULL;
 }
 
+/* 0.1.0 made clusters for PL/Proxy, which has another name for the option. */
+static const char *
+address_of(const ForeignServer *server)
+{
+	const char *address = option_value(server->options, "dbname");
+
+	return address != NULL ? address : option_value(server->options, "p0");
+}
+
 static void
 ignore_notice(void *arg, const PGresult *notice)
 {
@@ -122,9 +131,9 @@ start_connection(const ForeignServer *server, TimestampTz now)
 {
 	static const char *const keywords[] = {"dbname", "user", "password", "client_encoding", NULL};
 	UserMapping *mapping = GetUserMapping(BOOTSTRAP_SUPERUSERID, server->serverid);
-	const char *values[] = {
-		option_value(server->options, "p0"), option_value(mapping->options, "user"),
-		option_value(mapping->options, "password"), GetDatabaseEncodingName(), NULL};
+	const char *values[] = {address_of(server), option_value(mapping->options, "user"),
+							option_value(mapping->options, "password"), GetDatabaseEncodingName(),
+							NULL};
 	Connection started = {
 		.expires = now + LIFETIME_SECONDS * USECS_PER_SEC,
 		.server_hash = GetSysCacheHashValue1(FOREIGNSERVEROID, ObjectIdGetDatum(server->serverid)),

@@ -1,6 +1,6 @@
 -- Servers and their databases: registering, budgeting, preparing and dropping them.
 
--- PL/Proxy reaches a database through a foreign server of its own, which is derived from the user's.
+-- Routed calls reach a database through a cluster: a foreign server of its own, which is derived from the user's.
 CREATE OR REPLACE FUNCTION eventloom_router._cluster(database text) RETURNS text
     LANGUAGE sql STABLE STRICT
     RETURN 'eventloom_' || left(encode(sha256(convert_to(database, 'UTF8')), 'hex'), 24);
@@ -14,11 +14,13 @@ BEGIN
     SELECT d.dbname, s.* INTO target
     FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = _define_cluster.database;
 
-    -- Altered, not replaced: sessions keep what they know of it by name.
-    IF NOT EXISTS (SELECT FROM pg_foreign_server s WHERE s.srvname = cluster) THEN
-        EXECUTE format('CREATE SERVER %I FOREIGN DATA WRAPPER plproxy OPTIONS (p0 '''', connection_lifetime ''600'')', cluster);
+    -- 0.1.0 made them with PL/Proxy's wrapper.
+    IF NOT EXISTS (SELECT FROM pg_foreign_server s JOIN pg_foreign_data_wrapper w ON w.oid = s.srvfdw
+                   WHERE s.srvname = cluster AND w.fdwname = 'dblink_fdw') THEN
+        EXECUTE format('DROP SERVER IF EXISTS %I CASCADE', cluster);
+        EXECUTE format('CREATE SERVER %I FOREIGN DATA WRAPPER dblink_fdw OPTIONS (dbname '''')', cluster);
     END IF;
-    EXECUTE format('ALTER SERVER %I OPTIONS (SET p0 %L)', cluster,
+    EXECUTE format('ALTER SERVER %I OPTIONS (SET dbname %L)', cluster,
                    eventloom_router._address(coalesce(target.pooler, target.server), target.dbname, target.timeout_seconds));
     EXECUTE format('DROP USER MAPPING IF EXISTS FOR PUBLIC SERVER %I', cluster);
     PERFORM eventloom_router._service_role(target.server), eventloom_router._copy_mapping(target.server, cluster);

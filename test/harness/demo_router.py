@@ -9,7 +9,7 @@ from .workspace import ROOT, HarnessError
 
 def main() -> int:
     if not router_is_available():
-        raise HarnessError("the router needs PL/Proxy and dblink, which this PostgreSQL lacks")
+        raise HarnessError("the router needs dblink, which this PostgreSQL lacks")
     with Server(listen_addresses="") as home, Server(listen_addresses="") as east, \
             Server(listen_addresses="") as west:
         variables = []

@@ -28,7 +28,12 @@ def as_owner(statements: str) -> str:
 
 
 def router_is_available() -> bool:
-    return all(install().has_extension(name) for name in ("plproxy", "dblink"))
+    return install().has_extension("dblink")
+
+
+def old_router_is_available() -> bool:
+    """eventloom_router 0.1.0 needs PL/Proxy as well."""
+    return router_is_available() and install().has_extension("plproxy")
 
 
 def target_server(**settings: Any) -> Server:

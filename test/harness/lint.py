@@ -17,7 +17,7 @@ from .layout import check_layout
 from .server import Server
 from .workspace import ROOT, Argument, HarnessError, run, workspace
 
-EXTENSIONS: dict[str, list[str]] = {"eventloom": [], "eventloom_router": ["plproxy", "dblink"]}
+EXTENSIONS: dict[str, list[str]] = {"eventloom": [], "eventloom_router": ["dblink"]}
 
 # A trigger function is checked against each table that it is attached to.
 PLPGSQL_FINDINGS = """

@@ -2,7 +2,7 @@
 # Installs the Debian or Ubuntu packages that are missing for a job, as root or through sudo.
 # On other systems it lists what is needed.
 #
-#   packages.sh build|server|router|test|drivers|package|lint|bench|PACKAGE...
+#   packages.sh build|server|test|drivers|package|lint|bench|PACKAGE...
 #
 # No cluster is created and no service is started or restarted.
 set -eu
@@ -13,17 +13,16 @@ no_services=/usr/sbin/policy-rc.d
 # Prints the packages of a group for PostgreSQL $major. One that ends in "?" is optional.
 packages_of() {
 	case $1 in
-	build) echo gcc make libc6-dev "postgresql-server-dev-$major" ;;
+	build) echo gcc make libc6-dev libpq-dev "postgresql-server-dev-$major" ;;
 	server) packages_of build && echo "postgresql-$major" python3 python3-psycopg ;;
-	router) packages_of server && echo "postgresql-$major-plproxy?" ;;
-	test) packages_of router && echo "postgresql-$major-pgtap" pgbouncer python3-pytest \
-		python3-pytest-xdist python3-hypothesis ;;
+	test) packages_of server && echo "postgresql-$major-pgtap" "postgresql-$major-plproxy?" \
+		pgbouncer python3-pytest python3-pytest-xdist python3-hypothesis ;;
 	drivers) echo python3-psycopg-pool npm default-jdk-headless libpostgresql-jdbc-java \
 		libhikaricp-java ;;
 	package) packages_of build && echo git unzip dpkg-dev ;;
-	lint) packages_of router && echo "postgresql-$major-plpgsql-check" clang-format clang-tidy \
+	lint) packages_of server && echo "postgresql-$major-plpgsql-check" clang-format clang-tidy \
 		shellcheck python3-flake8 python3-mypy python3-pytest ;;
-	bench) packages_of router && echo pgbouncer npm ;;
+	bench) packages_of server && echo pgbouncer npm ;;
 	*) echo "$1" ;;
 	esac
 }

@@ -30,7 +30,7 @@ demo:
 	@$(harness_run) harness.demo sql/orders.sql
 
 demo-router:
-	@$(harness_packages) router
+	@$(harness_packages) server
 	@$(harness_run) harness.demo_router
 
 psql:

@@ -1,15 +1,28 @@
-"""Three servers on loopback: the router's, "east" and "west"."""
+"""Three servers on loopback: the router's, "east" and "west".
+
+Most of the slow tests here run on the system's PostgreSQL only, for lack of time.
+"""
+
+from pathlib import Path
 
 import pytest
 
 from harness import Server
 from harness.fleet import Fleet, router_is_available, target_server
+from harness.marks import runs_once
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (item.path.is_relative_to(Path(__file__).parent) and item.get_closest_marker("slow")
+                and not item.get_closest_marker("every_version")):
+            item.add_marker(runs_once)
 
 
 @pytest.fixture(scope="package")
 def servers():
     if not router_is_available():
-        pytest.skip("PL/Proxy or dblink is not installed")
+        pytest.skip("dblink is not installed")
     with Server() as home, target_server() as east, target_server() as west:
         yield home, east, west
 

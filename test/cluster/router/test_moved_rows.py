@@ -96,6 +96,7 @@ def test_read_models_stay_right(fleet, shards):
     assert two.execute("TABLE balances") == [("acme", 105)]
 
 
+@pytest.mark.every_version
 def test_every_kind_of_table_arrives_and_no_neighbour_notices(fleet, neighbours):
     one, two = neighbours
     migrate(fleet, TYPES + "".join(table(name, kind[0]) for name, kind in TABLES.items()))

@@ -16,6 +16,7 @@ PHASES = ["preparing", "clearing", "publishing", "subscribing", "copying", "catc
 
 
 @pytest.mark.slow
+@pytest.mark.every_version
 def test_moves_under_load_lose_and_double_nothing(fleet, shards):
     one, two = shards
     one.execute("""SELECT eventloom.append(eventloom.set_tenant('acme'), 'big', 'any', NULL,
@@ -34,6 +35,7 @@ def test_moves_under_load_lose_and_double_nothing(fleet, shards):
 
 
 @pytest.mark.slow
+@pytest.mark.every_version
 def test_everything_of_the_tenant_arrives(fleet, shards):
     one, two = shards
     fleet.router.execute("SELECT eventloom_router.migrate('mail', %s)",

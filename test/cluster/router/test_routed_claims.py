@@ -68,6 +68,7 @@ def test_tenants_that_stay_busy_all_get_turns(fleet, shard):
     assert abs(turns.count("a") - turns.count("b")) <= 1
 
 
+@pytest.mark.every_version
 def test_competing_workers_get_each_tenant_once(fleet, shard):
     with ThreadPoolExecutor(3) as pool:
         assert sorted(sum(pool.map(claim_all, [worker(fleet) for _ in range(3)]), [])) == TENANTS

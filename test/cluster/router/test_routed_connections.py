@@ -34,6 +34,7 @@ def hold_lock(shard, tenant):
 
 @pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("ending", ["timeout", "statement_timeout", "cancel"])
+@pytest.mark.every_version
 def test_an_append_that_is_given_up_behind_a_lock_ends_there(fleet, shard, pooled, ending):
     with reached(fleet, pooled, "2 s" if ending == "timeout" else "1 min"):
         conn, holder = fleet.client("a"), hold_lock(shard, "a")
@@ -99,6 +100,7 @@ def test_an_error_at_the_commit_is_the_calls_error(fleet, shard):
     assert head(conn) == 0
 
 
+@pytest.mark.every_version
 def test_a_large_append_and_its_answer_cross(fleet, shard):
     conn = fleet.client("a")
     assert conn.execute("""

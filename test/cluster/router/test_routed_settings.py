@@ -33,6 +33,7 @@ def odd_shard(fleet, encoding):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("encoding, pooled", [("LATIN1", False), ("LATIN1", True), ("UTF8", False)])
+@pytest.mark.every_version
 def test_values_arrive_unchanged(fleet, encoding, pooled):
     shard = odd_shard(fleet, encoding)
     with shard.connect(client_encoding="UTF8") as direct:

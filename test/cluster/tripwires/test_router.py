@@ -6,7 +6,7 @@ import random
 import pytest
 
 from harness import raises_sqlstate, release
-from harness.fleet import ADMINISTRATOR, SERVICE, Fleet, router_is_available, target_server
+from harness.fleet import ADMINISTRATOR, SERVICE, Fleet, old_router_is_available, target_server
 from harness.marks import runs_once
 
 from . import scene, wires
@@ -57,7 +57,7 @@ BOUND_ELSEWHERE = """
 
 @pytest.fixture(autouse=True)
 def needs_router():
-    if not router_is_available():
+    if not old_router_is_available():
         pytest.skip("PL/Proxy or dblink is not installed")
 
 

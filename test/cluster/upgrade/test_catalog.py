@@ -36,9 +36,12 @@ def test_a_released_version_updates_to_a_fresh_install(frozen, own_server, scrip
     fresh = install_version(own_server, extensions)
     for script in FROZEN:
         shutil.copy(script, scripts)
+    (scripts / "eventloom_router--0.1.0.control").write_text(
+        "requires = 'eventloom, plproxy, dblink'")
     updated = install_version(own_server, extensions, version)
     for name in extensions:
         updated.execute(f"ALTER EXTENSION {name} UPDATE")
+    updated.execute("DROP EXTENSION IF EXISTS plproxy")
     require_same_lines(catalog(updated), catalog(fresh))
 
 

@@ -4,15 +4,16 @@ import pytest
 
 from harness import raises_sqlstate, release
 from harness.fleet import OWNER, Fleet, router_is_available, target_server
+from harness.marks import runs_once
 
 from .versions import version
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, runs_once]
 
 
 def test_status_migrations_and_removal(git_history, make_server):
     if not router_is_available():
-        pytest.skip("PL/Proxy or dblink is not installed")
+        pytest.skip("dblink is not installed")
     with target_server(installation=release.install_release()) as behind:
         fleet = Fleet(make_server(), behind=behind)
         shard, spare = fleet.add_shard("one", "behind"), fleet.add_shard("spare", "behind")

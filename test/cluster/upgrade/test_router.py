@@ -3,7 +3,7 @@
 import pytest
 
 from harness import raises_sqlstate, release
-from harness.fleet import Fleet, router_is_available, target_server
+from harness.fleet import Fleet, old_router_is_available, target_server
 from harness.store_contents import store_contents
 
 from .old_store import add_and_drop_columns, table_columns, table_rows
@@ -35,7 +35,7 @@ READS = [
 @pytest.fixture(scope="module")
 def targets(git_history):
     """One server has the release's files. The other had them, and now has this checkout's."""
-    if not router_is_available():
+    if not old_router_is_available():
         pytest.skip("PL/Proxy or dblink is not installed")
     with (target_server(installation=release.install_release()) as behind,
           target_server(installation=release.install_release()) as ahead):

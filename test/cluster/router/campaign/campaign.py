@@ -107,7 +107,7 @@ class Campaign:
 def running(method, name):
     """A new campaign, whose moves use this method. A failure shows what the administrator did."""
     if not router_is_available():
-        pytest.skip("PL/Proxy or dblink is not installed")
+        pytest.skip("dblink is not installed")
     with contextlib.ExitStack() as clients, contextlib.ExitStack() as servers:
         campaign = Campaign(Deployment(servers, method), f"{SEED} {method} {name}")
         # The servers stop in between, since a client may be waiting for a move that has failed.
