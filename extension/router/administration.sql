@@ -1,7 +1,13 @@
 -- Administration of placed tenants.
 
+-- A remote command that names our caller in the audit of the tenant's database, where the actor is the router's role.
+CREATE OR REPLACE FUNCTION eventloom_router._audit_command(action text, tenant text) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('SELECT eventloom._audit(''route'', %L, %L)', tenant, jsonb_build_object('action', action, 'actor', eventloom._actor()))
+$$;
+
 -- Calls an administrative function, whose first argument is the tenant, in the tenant's database. The audit here has the
--- actor and the arguments, and outlasts that database. The audit there, whose actor is the router, gets a row that names ours.
+-- actor and the arguments, and outlasts that database.
 CREATE OR REPLACE FUNCTION eventloom_router._administer(function name, VARIADIC arguments text[]) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -13,8 +19,7 @@ BEGIN
     SELECT q INTO answer FROM eventloom_router._query(placement.database,
         format('SELECT eventloom.%I(%s)', function,
                (SELECT string_agg(quote_nullable(a), ', ' ORDER BY n) FROM unnest(arguments) WITH ORDINALITY list (a, n))),
-        after => ARRAY[format('SELECT eventloom._audit(''route'', %L, %L)', placement.tenant,
-                              jsonb_build_object('action', function, 'actor', eventloom._actor()))]) q;
+        after => ARRAY[eventloom_router._audit_command(function, placement.tenant)]) q;
 
     SELECT jsonb_object_agg(p.proargnames[n], CASE WHEN p.proargtypes[n - 1] = 'integer'::regtype THEN to_jsonb(arguments[n]::integer)
                                                    ELSE to_jsonb(arguments[n]) END) INTO named
@@ -36,12 +41,8 @@ CREATE OR REPLACE FUNCTION eventloom_router.activate_tenant(tenant text) RETURNS
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     placement eventloom_router.placements := eventloom_router._lock_placement(tenant);
-    homes eventloom_router._copy[] := eventloom_router._true_copies(
-        ARRAY(SELECT c FROM eventloom_router._copies(tenant) c WHERE c.standing <> 'unclaimed'));
 BEGIN
-    IF EXISTS (SELECT FROM unnest(homes) h WHERE h.database <> placement.database) THEN
-        PERFORM eventloom_router._refuse_stale(format('tenant "%s" cannot be activated: it lives in another database', tenant), homes);
-    END IF;
+    PERFORM eventloom_router._require_no_rival(placement, ARRAY(SELECT c FROM eventloom_router._copies(tenant) c), 'activated');
     PERFORM eventloom_router._administer('activate_tenant', tenant);
 END
 $$;

@@ -11,7 +11,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._backup_check() RETURNS text
         END IF;
     END $check$ $command$;
 
--- The tenant's database audits the router's role, so the actor is audited here.
+-- Returns the tenant's database. The audit there outlasts a rollback here, and the audit here outlasts that database.
 CREATE OR REPLACE FUNCTION eventloom_router._begin_export(tenant text, options jsonb) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -26,7 +26,8 @@ CREATE OR REPLACE FUNCTION eventloom_router.export_tenant(tenant text) RETURNS S
     LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT record::jsonb
     FROM eventloom_router._query(eventloom_router._begin_export(tenant, '{}'),
-                                 format('SELECT eventloom.export_tenant(%L)', tenant)) record
+                                 format('SELECT eventloom.export_tenant(%L)', tenant),
+                                 after => ARRAY[eventloom_router._audit_command('export_tenant', tenant)]) record
 $$;
 COMMENT ON FUNCTION eventloom_router.export_tenant(text) IS 'Runs eventloom.export_tenant in the tenant''s database.';
 
@@ -48,7 +49,7 @@ BEGIN
         SELECT r::jsonb FROM eventloom_router._query(
             eventloom_router._begin_export(tenant, jsonb_build_object('protected_rows', protected_rows, 'grants', grants)),
             format('SELECT eventloom.export_tenant(%L, %L, %L)', tenant, protected_rows, grants),
-            after => ARRAY[eventloom_router._backup_check()]) r
+            after => ARRAY[eventloom_router._backup_check(), eventloom_router._audit_command('export_tenant', tenant)]) r
     LOOP
         IF grants AND record ->> 'kind' = 'header' THEN
             change := eventloom._digest(record);
@@ -64,33 +65,51 @@ $$;
 COMMENT ON FUNCTION eventloom_router.export_tenant(eventloom.identifier, boolean, boolean) IS
     'Runs eventloom.export_tenant in the tenant''s database. Its grants include those of the routing database.';
 
+-- A deleted tenant returns to a shard that has its tombstone, and any other is placed as a new one is. Its tombstones and
+-- old copies may know of erasures that the router does not.
+CREATE OR REPLACE FUNCTION eventloom_router._place_restored(tenant text) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' AS $$
+#variable_conflict use_variable
+DECLARE
+    copies eventloom_router._copy[] := eventloom_router._all_copies(tenant);
+    shard text;
+BEGIN
+    PERFORM eventloom_router._check_absent(tenant, copies, '{}');
+    shard := coalesce(
+        (SELECT min(s.shard) FROM unnest(copies) c JOIN eventloom_router.shards s ON s.shard = c.database
+         WHERE c.standing = 'known' AND c.state = 'deleted' AND NOT eventloom_router._is_draining(s.shard)),
+        eventloom_router._default_shard(ARRAY(SELECT c.database FROM unnest(copies) c WHERE c.has_data)));
+    PERFORM eventloom_router._check_spread(tenant, shard), eventloom_router._place_existing(tenant, shard, 'placed');
+    PERFORM eventloom._learn_erasures(tenant, erasures::jsonb)
+    FROM (SELECT c.database FROM unnest(copies) c WHERE c.standing = 'known' AND c.state IS NOT NULL AND c.database <> shard OFFSET 0) c,
+         eventloom_router._query(c.database, format($query$
+             SELECT jsonb_agg(jsonb_build_object('stream', detail -> 'stream', 'erased_at', coalesce(detail -> 'erased_at', to_jsonb(acted_at))))
+             FROM eventloom.audit WHERE tenant = %L AND action = 'erase_stream' AND detail ? 'stream'$query$, tenant)) erasures;
+    RETURN shard;
+END
+$$;
+
 -- The steps of restore_tenant, which restore.c calls in this order. They are granted to nobody.
 
--- A tenant without a place gets one as a new tenant does: a deleted one on its last shard, which knows its erasures.
+-- Returns the tenant's database.
 CREATE OR REPLACE FUNCTION eventloom_router._begin_restore(tenant text) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     placement eventloom_router.placements;
+    copies eventloom_router._copy[];
 BEGIN
     PERFORM eventloom._require_read_committed('restore_tenant');
     IF NOT EXISTS (SELECT FROM eventloom_router.placements p WHERE p.tenant = tenant) THEN
-        PERFORM eventloom._receive_tenant(tenant, 'moved', 'restore_tenant')
-        FROM eventloom.tenants t WHERE t.tenant = tenant AND t.state = 'deleted';
-        PERFORM eventloom_router._reserve_tenant(tenant, false,
-            (SELECT former.shard
-             FROM (SELECT s.shard, max(a.acted_at) AS left_at
-                   FROM eventloom.audit a JOIN eventloom_router.shards s ON s.shard = a.detail ->> 'database'
-                   WHERE a.tenant = tenant AND a.action = 'delete_old_copies' GROUP BY s.shard) former,
-                  eventloom_router._query(former.shard, format('SELECT state FROM eventloom.tenants WHERE tenant = %L', tenant)) state
-             WHERE state = 'deleted' ORDER BY former.left_at DESC LIMIT 1));
-        UPDATE eventloom_router.placements p SET state = 'placed' WHERE p.tenant = tenant RETURNING * INTO placement;
+        placement.database := eventloom_router._place_restored(tenant);
     ELSE
         placement := eventloom_router._lock_placement(tenant);
         IF EXISTS (SELECT FROM eventloom_router.moves m WHERE m.tenant = tenant) THEN
             PERFORM eventloom._refuse_restore(tenant, 'it is being moved', 'Finish the move, or call eventloom_router.abort_move().');
         END IF;
-        PERFORM eventloom_router._pull_decision(tenant, placement.database);
+        copies := eventloom_router._all_copies(tenant);
+        PERFORM eventloom_router._require_no_rival(placement, copies, 'restored');
+        PERFORM eventloom_router._share_decision(tenant, copies);
         PERFORM eventloom._require_replaceable(tenant);
     END IF;
     PERFORM eventloom_router._warn_irreversible('restore_tenant');
@@ -126,11 +145,7 @@ BEGIN
          WHERE tenant = %L AND state = ''moved'' AND NOT eventloom._has_own_rows(tenant)', tenant))
     FROM eventloom_router.placements p WHERE p.tenant = tenant AND eventloom._is_uncommitted(p.xmin);
 
-    -- The newer decision counts.
-    PERFORM eventloom_router._exchange(format(
-        'SELECT eventloom.decide_retention(tenant, %L, %L, %L) FROM eventloom.retention_decisions WHERE tenant = %L AND decided_at < %L',
-        d.decision, d.reason, to_jsonb(d.hold_until) #>> '{}', tenant, to_jsonb(d.decided_at) #>> '{}'))
-    FROM eventloom.retention_decisions d WHERE d.tenant = tenant;
+    PERFORM eventloom_router._exchange(eventloom_router._audit_command('restore_tenant', tenant));
     PERFORM FROM (SELECT jsonb_agg(e) FROM (SELECT e.stream, e.erased_at, row_number() OVER () / 10000 AS piece FROM eventloom._erasures e
                                             WHERE e.tenant IN (tenant, header ->> 'tenant')) e GROUP BY e.piece) p (erasures),
                  eventloom_router._exchange(format('SELECT eventloom._learn_erasures(%L, %L)', tenant, p.erasures));

@@ -27,7 +27,7 @@ CREATE TYPE eventloom_router._copy AS (
     standing    text,
     state       text,     -- NULL in a dedicated database that does not have its tenant yet
     live        boolean,
-    has_events  boolean,
+    head        bigint,
     has_data    boolean,  -- whether anything is left to delete
     move_id     uuid,
     phase       text,
@@ -58,14 +58,14 @@ CREATE OR REPLACE FUNCTION eventloom_router._copies_command(tenant text) RETURNS
             IF to_regclass('eventloom.tenants') IS NOT NULL THEN
                 copies := ARRAY(
                     SELECT to_json(coalesce(moves -> t.tenant, '{"replicating": false}') || jsonb_build_object(
-                        'tenant', t.tenant, 'state', t.state, 'live', live, 'has_events', e.tenant_offset IS NOT NULL, 'decision', to_jsonb(d),
+                        'tenant', t.tenant, 'state', t.state, 'live', live, 'head', coalesce(e.tenant_offset, 0), 'decision', to_jsonb(d),
                         'has_data', CASE WHEN live OR e.tenant_offset IS NOT NULL OR moves -> t.tenant ->> 'phase' IN ('receiving', 'ready') THEN true
                                          ELSE EXISTS (SELECT FROM eventloom.checkpoints c WHERE c.tenant = t.tenant)
                                            OR EXISTS (SELECT FROM eventloom._has_protected_rows(t.tenant)) END))
                     FROM eventloom.tenants t
                     CROSS JOIN LATERAL (SELECT t.state IN ('provisioning', 'active', 'suspended')) l (live)
                     LEFT JOIN LATERAL (SELECT e.tenant_offset FROM eventloom.events e WHERE e.tenant = t.tenant
-                                       ORDER BY e.tenant_offset LIMIT 1) e ON true
+                                       ORDER BY e.tenant_offset DESC LIMIT 1) e ON true
                     LEFT JOIN eventloom.retention_decisions d ON d.tenant = t.tenant
                     WHERE %1$s);
             END IF;
@@ -80,8 +80,8 @@ CREATE OR REPLACE FUNCTION eventloom_router._read_copies(place eventloom_router.
 DECLARE
     blank eventloom_router._copy;
 BEGIN
-    SELECT place.server, place.database, place.standing, false, false, false, false
-    INTO blank.server, blank.database, blank.standing, blank.live, blank.has_events, blank.has_data, blank.replicating;
+    SELECT place.server, place.database, place.standing, false, 0, false, false
+    INTO blank.server, blank.database, blank.standing, blank.live, blank.head, blank.has_data, blank.replicating;
     BEGIN
         RETURN QUERY
         SELECT c.* FROM eventloom_router._remote(place.server, eventloom_router._administrative_address(place.server, place.dbname, false),
@@ -166,6 +166,27 @@ BEGIN
 END
 $$;
 
+-- The copies that claim to be the tenant: a live one, a move's fenced source, or its target once the source has handed
+-- over. Several are a conflict.
+CREATE OR REPLACE FUNCTION eventloom_router._true_copies(copies eventloom_router._copy[]) RETURNS eventloom_router._copy[]
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT ARRAY(SELECT c FROM unnest(copies) c
+                 WHERE c.live OR c.state = 'moved' AND (c.phase = 'fenced' OR c.phase = 'ready' AND EXISTS (
+                           SELECT FROM unnest(copies) s WHERE (s.move_id, s.phase) = (c.move_id, 'handed_over')))
+                 ORDER BY c.database)
+$$;
+
+-- The fenced copies that have more events than the true one, which did not come from them. Its database may have been
+-- restored from a backup. A move between the two, or keep_copy, gives both one move id; 0.1.0 recorded none.
+CREATE OR REPLACE FUNCTION eventloom_router._longer_copies(home eventloom_router._copy, copies eventloom_router._copy[])
+    RETURNS eventloom_router._copy[]
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT ARRAY(SELECT c FROM unnest(copies) c
+                 WHERE c.state = 'moved' AND c.head > home.head
+                   AND (c.move_id IS DISTINCT FROM home.move_id OR home.move_id IS NULL AND home.head = 0)
+                 ORDER BY c.head DESC, c.database)
+$$;
+
 -- Raises an error that names the copies. `refusal` says what cannot be done.
 CREATE OR REPLACE FUNCTION eventloom_router._refuse_stale(refusal text, copies eventloom_router._copy[], code text DEFAULT 'LM009')
     RETURNS void
@@ -176,4 +197,14 @@ BEGIN
                            FROM unnest(copies) c), 'No database that was asked has it.'),
         HINT = 'The router''s records may be out of date. Call eventloom_router.reconcile().';
 END
+$$;
+
+-- Refuses an act that would open the placed copy while the tenant lives elsewhere.
+CREATE OR REPLACE FUNCTION eventloom_router._require_no_rival(
+    placement eventloom_router.placements, copies eventloom_router._copy[], act text
+) RETURNS void
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._refuse_stale(format('tenant "%s" cannot be %s: it lives in another database', placement.tenant, act), homes)
+    FROM eventloom_router._true_copies(ARRAY(SELECT c FROM unnest(copies) c WHERE c.standing <> 'unclaimed')) homes
+    WHERE EXISTS (SELECT FROM unnest(homes) h WHERE h.database <> placement.database)
 $$;

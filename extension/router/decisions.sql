@@ -73,6 +73,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._pull_decision(tenant text, database
 $$;
 
 -- Brings the router and these copies to one decision, and returns whether any changed. A move's target gets it from the source.
+-- A tombstone's decision has been carried out, and does not apply to a tenant that lives again.
 CREATE OR REPLACE FUNCTION eventloom_router._share_decision(tenant text, copies eventloom_router._copy[]) RETURNS boolean
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -81,8 +82,8 @@ DECLARE
     changed boolean := false;
 BEGIN
     copies := ARRAY(SELECT c FROM unnest(copies) c
-                    WHERE c.standing = 'known' AND (c.has_data OR c.state = 'deleted') AND c.state IS NOT NULL
-                      AND (c.phase IN ('receiving', 'ready')) IS NOT TRUE
+                    WHERE c.standing = 'known' AND c.state IS NOT NULL AND (c.phase IN ('receiving', 'ready')) IS NOT TRUE
+                      AND (c.has_data OR c.state = 'deleted' AND eventloom_router._true_copies(copies) = '{}')
                     ORDER BY (c.decision ->> 'decided_at')::timestamptz);
     FOREACH copy IN ARRAY copies LOOP
         changed := eventloom_router._take_decision(tenant, copy.database, copy.decision) OR changed;

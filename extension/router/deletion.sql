@@ -18,12 +18,35 @@ BEGIN
             CASE WHEN cardinality(eventloom_router._true_copies(copies)) > 0 THEN 'the tenant is not deleted' END
         WHEN home.live IS NOT TRUE THEN 'the tenant does not live where it is placed'
         WHEN home.phase = 'sending' AND home.move_id = copy.move_id THEN 'the tenant is being moved there'
-        WHEN copy.has_events AND NOT home.has_events AND copy.state = 'moved' THEN 'it has events, and the live copy has none' END;
+        WHEN cardinality(eventloom_router._longer_copies(home, ARRAY[copy])) > 0 THEN 'it has more events than the live copy' END;
     IF fault IS NOT NULL THEN
         PERFORM eventloom_router._refuse_stale(
             format('the copy of tenant "%s" in "%s" cannot be deleted: %s', placement.tenant, database, fault), copies);
     END IF;
 END
+$$;
+
+-- Gives up a copy that a move was filling, and removes what replication that move has left in the copy's database.
+CREATE OR REPLACE FUNCTION eventloom_router._end_leftovers(copy eventloom_router._copy) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    move eventloom_router.moves;
+BEGIN
+    IF copy.state IN ('moved', 'deleted') AND copy.phase IN ('sending', 'receiving', 'ready') THEN
+        PERFORM eventloom_router._call(copy.database, '_abandon_copy', copy.tenant);
+    END IF;
+    move.tenant := copy.tenant;
+    PERFORM eventloom_router._tidy(move, copy.database);
+END
+$$;
+
+-- A remote query for whether the deletion of the copy there has begun. A batch commits with its row in the audit.
+CREATE OR REPLACE FUNCTION eventloom_router._discarded_query(tenant text) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format($query$
+        SELECT (SELECT a.action = 'route' FROM eventloom.audit a
+                WHERE a.tenant = %L AND (a.detail ? 'state' OR a.action = 'route' AND a.detail ->> 'action' = 'delete_old_copies')
+                ORDER BY a.acted_at DESC LIMIT 1) IS TRUE$query$, tenant)
 $$;
 
 -- Removes a batch of one old copy, or all of it if it is a database. Returns false if there is none left.
@@ -63,12 +86,14 @@ BEGIN
         PERFORM eventloom_router._drop_database(copy.database);
         RAISE NOTICE 'dropped database "%"', copy.database;
     ELSIF EXISTS (SELECT FROM unnest(copies) c WHERE c.database = copy.database) THEN
-        PERFORM eventloom_router._call(copy.database, '_abandon_copy', tenant)
+        PERFORM eventloom_router._end_leftovers(c)
         FROM unnest(copies) c WHERE c.database = copy.database AND (c.replicating OR c.phase IN ('receiving', 'ready'));
         SELECT q::boolean INTO more FROM eventloom_router._query(copy.database, format(
             'SELECT CASE state WHEN ''deleted'' THEN eventloom._delete_batch(tenant)
                                WHEN ''moved'' THEN eventloom._discard_batch(tenant, true) END
-             FROM eventloom.tenants WHERE tenant = %L', tenant)) q;
+             FROM eventloom.tenants WHERE tenant = %L', tenant),
+            after => ARRAY[format('%s WHERE NOT (%s)', eventloom_router._audit_command('delete_old_copies', tenant),
+                                  eventloom_router._discarded_query(tenant))]) q;
         IF more THEN
             RAISE NOTICE 'deleted a batch of rows on shard "%"', copy.database;
             RETURN true;

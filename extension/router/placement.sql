@@ -59,7 +59,7 @@ $$;
 -- For a tenant that lives in the database. The router may have deleted it since, and it was imported again.
 CREATE OR REPLACE FUNCTION eventloom_router._place_existing(tenant text, database text, state text) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT eventloom._set_state(t.tenant, 'moved', 'place_tenant') FROM eventloom.tenants t
+    SELECT eventloom._receive_tenant(t.tenant, 'moved', 'place_tenant') FROM eventloom.tenants t
     WHERE t.tenant = _place_existing.tenant AND t.state = 'deleted';
     SELECT eventloom_router._place(tenant, database, state);
 $$;
@@ -203,20 +203,17 @@ BEGIN
 END
 $$;
 
--- Refuses to create a tenant that any database has, or has deleted. Only a live copy in `allowed`, which are recorded
--- databases, is no obstacle: that database is returned. Nor is an old copy that the router knows of.
-CREATE OR REPLACE FUNCTION eventloom_router._check_new_tenant(tenant text, allowed text[]) RETURNS text
+-- Refuses to place a tenant that any database has. Only a live copy in `allowed`, which are recorded databases, is no
+-- obstacle: that database is returned. Nor is a tombstone, or an old copy that the router knows of.
+CREATE OR REPLACE FUNCTION eventloom_router._check_absent(tenant text, copies eventloom_router._copy[], allowed text[]) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    copies eventloom_router._copy[] := eventloom_router._all_copies(tenant);
     homes eventloom_router._copy[] := eventloom_router._true_copies(copies);
     home eventloom_router._copy := homes[1];
 BEGIN
     IF cardinality(homes) = 1 AND home.live AND home.standing = 'known' AND home.database = ANY (allowed) THEN
         RETURN home.database;
-    ELSIF homes = '{}' AND EXISTS (SELECT FROM unnest(copies) c WHERE c.state = 'deleted') THEN
-        RAISE SQLSTATE 'LM005' USING MESSAGE = format('tenant "%s" is not active: it is deleted', tenant);
     ELSIF cardinality(homes) > 0 OR EXISTS (
         SELECT FROM unnest(copies) c
         WHERE c.has_data AND c.state IS NOT NULL
@@ -226,6 +223,27 @@ BEGIN
     END IF;
     RETURN NULL;
 END
+$$;
+
+-- The same for a tenant that is to be created, which a tombstone forbids too.
+CREATE OR REPLACE FUNCTION eventloom_router._check_new_tenant(tenant text, allowed text[]) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    copies eventloom_router._copy[] := eventloom_router._all_copies(tenant);
+BEGIN
+    IF eventloom_router._true_copies(copies) = '{}' AND EXISTS (SELECT FROM unnest(copies) c WHERE c.state = 'deleted') THEN
+        RAISE SQLSTATE 'LM005' USING MESSAGE = format('tenant "%s" is not active: it is deleted', tenant);
+    END IF;
+    RETURN eventloom_router._check_absent(tenant, copies, allowed);
+END
+$$;
+
+-- The least filled of the shards in use. Those in `avoid` come last.
+CREATE OR REPLACE FUNCTION eventloom_router._default_shard(avoid text[] DEFAULT '{}') RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._require_shard(coalesce(
+        (SELECT s.shard FROM eventloom_router.shards s
+         ORDER BY eventloom_router._is_draining(s.shard), s.shard = ANY (avoid), s.tenants = 0, s.tenants, s.shard LIMIT 1), '?'))
 $$;
 
 -- On a shard, which is chosen if NULL; or, given a server, in a database of its own.
@@ -258,9 +276,7 @@ BEGIN
         IF home IS NOT NULL THEN
             PERFORM eventloom_router._place_existing(tenant, home, 'provisioning');
         ELSE
-            place := eventloom_router._require_shard(coalesce(place,
-                (SELECT s.shard FROM eventloom_router.shards s
-                 ORDER BY eventloom_router._is_draining(s.shard), s.tenants = 0, s.tenants, s.shard LIMIT 1), '?'));
+            place := coalesce(place, eventloom_router._default_shard());
             PERFORM eventloom_router._check_spread(tenant, place), eventloom_router._place(tenant, place, 'provisioning');
         END IF;
     END IF;

@@ -1,15 +1,5 @@
 -- Reconciling tenants: which copy is the tenant, which move is under way, and what is left over.
 
--- The copies that claim to be the tenant: a live one, a move's fenced source, or its target once the source has handed
--- over. Several are a conflict.
-CREATE OR REPLACE FUNCTION eventloom_router._true_copies(copies eventloom_router._copy[]) RETURNS eventloom_router._copy[]
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT ARRAY(SELECT c FROM unnest(copies) c
-                 WHERE c.live OR c.state = 'moved' AND (c.phase = 'fenced' OR c.phase = 'ready' AND EXISTS (
-                           SELECT FROM unnest(copies) s WHERE (s.move_id, s.phase) = (c.move_id, 'handed_over')))
-                 ORDER BY c.database)
-$$;
-
 -- Makes the router's placement this one. The caller holds the lock on any that exists.
 CREATE OR REPLACE FUNCTION eventloom_router._correct_placement(tenant text, database text, state text)
     RETURNS SETOF eventloom_router.finding
@@ -45,6 +35,8 @@ BEGIN
         IF was.source = home.database AND (was.move_id IS NULL OR was.phase = 'preparing' AND was.move_id IS DISTINCT FROM home.move_id
                                            AND NOT EXISTS (SELECT FROM unnest(copies) c WHERE c.move_id = was.move_id AND c.phase <> 'receiving')) THEN
             RETURN NEXT ('move'::text, tenant, 'unfinished'::text, format('to "%s": call move_tenant() or abort_move()', was.target));
+        ELSIF (was.phase, was.move_id, home.phase) = ('finishing', home.move_id, 'opened') THEN
+            RETURN NEXT ('move'::text, tenant, 'unfinished'::text, format('to "%s": call move_tenant()', was.target));
         ELSIF was.tenant IS NOT NULL THEN
             DELETE FROM eventloom_router.moves m WHERE m.tenant = tenant;
             RETURN NEXT ('move'::text, tenant, 'removed'::text, format('the move to "%s" is over', was.target));
@@ -89,8 +81,7 @@ BEGIN
     FOR copy IN SELECT * FROM unnest(copies) c
                 WHERE c.replicating AND c.phase NOT IN ('sending', 'fenced') AND c.move_id IS DISTINCT FROM move.move_id
                 ORDER BY c.phase IN ('handed_over', 'kept') LOOP
-        PERFORM eventloom_router._call(copy.database,
-            CASE WHEN copy.phase IN ('receiving', 'ready') THEN '_abandon_copy' ELSE '_end_replication' END, tenant);
+        PERFORM eventloom_router._end_leftovers(copy);
         RETURN NEXT ('replication'::text, tenant, 'removed'::text, format('what a move had left in "%s"', copy.database));
     END LOOP;
 END
@@ -105,6 +96,7 @@ DECLARE
     placement eventloom_router.placements := (SELECT p FROM eventloom_router.placements p WHERE p.tenant = tenant);
     homes eventloom_router._copy[] := eventloom_router._true_copies(copies);
     home eventloom_router._copy := homes[1];
+    longer eventloom_router._copy := (eventloom_router._longer_copies(home, copies))[1];
     tombstone text := (SELECT min(c.database) FROM unnest(copies) c WHERE c.state = 'deleted');
     leftovers text := (SELECT string_agg(format('"%s"', c.database), ', ') FROM unnest(copies) c WHERE c.has_data AND c.state IS NOT NULL);
 BEGIN
@@ -114,6 +106,11 @@ BEGIN
         RETURN;
     ELSIF EXISTS (SELECT FROM unnest(copies) c WHERE c.standing <> 'known') THEN
         RETURN NEXT ('placement'::text, tenant, 'conflict'::text, 'it has a copy in a database that could not be recorded'::text);
+        RETURN;
+    ELSIF longer.tenant IS NOT NULL THEN
+        RETURN NEXT ('placement'::text, tenant, 'conflict'::text,
+                     format('it has %s events in "%s", and its fenced copy in "%s" has %s: choose with keep_copy()',
+                            home.head, home.database, longer.database, longer.head));
         RETURN;
     ELSIF placement.database = ANY (unasked) OR home.tenant IS NULL AND NOT complete THEN
         RETURN;
@@ -156,6 +153,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._doubtful_tenants(survey eventloom_r
                array_agg(c.database) FILTER (WHERE c.live) AS live,
                array_agg(c.database ORDER BY c.database) FILTER (WHERE c.has_data AND NOT c.live) AS old,
                bool_or(c.state = 'deleted') AS deleted,
+               max(c.head) FILTER (WHERE c.state = 'moved') > min(c.head) FILTER (WHERE c.live) AS overtaken,
                bool_or(c.replicating OR c.phase IN ('sending', 'fenced') OR c.standing <> 'known'
                        OR (c.has_data OR c.state = 'deleted') AND c.state IS NOT NULL AND (c.phase IN ('receiving', 'ready')) IS NOT TRUE
                           AND (c.decision ->> 'decided_at')::timestamptz IS DISTINCT FROM d.decided_at) AS unsettled
@@ -168,9 +166,21 @@ CREATE OR REPLACE FUNCTION eventloom_router._doubtful_tenants(survey eventloom_r
     LEFT JOIN eventloom.tenants t USING (tenant)
     LEFT JOIN eventloom_router.moves m USING (tenant)
     LEFT JOIN (SELECT o.tenant, array_agg(o.database ORDER BY o.database) AS old FROM eventloom_router.old_copies o GROUP BY 1) o USING (tenant)
-    WHERE h.unsettled OR m.source IS NOT NULL OR h.old IS DISTINCT FROM o.old
+    WHERE h.unsettled OR h.overtaken OR m.source IS NOT NULL OR h.old IS DISTINCT FROM o.old
        OR CASE WHEN p.state IS NULL THEN h.live IS NOT NULL OR h.deleted AND t.state IS DISTINCT FROM 'deleted'
                ELSE p.state <> 'placed' OR h.live IS DISTINCT FROM ARRAY[p.database] END
+$$;
+
+-- Whether the copies are as the router's record of a move expects them, so that move_tenant can carry it on.
+CREATE OR REPLACE FUNCTION eventloom_router._is_moving(tenant text, copies eventloom_router._copy[]) RETURNS boolean
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT EXISTS (
+        SELECT FROM eventloom_router.moves m, eventloom_router._true_copies(copies) homes, unnest(homes) h
+        WHERE m.tenant = _is_moving.tenant AND cardinality(homes) = 1 AND eventloom_router._longer_copies(h, copies) = '{}'
+          AND CASE h.database
+              WHEN m.source THEN m.phase NOT IN ('activating', 'finishing')
+                                 AND (h.move_id = m.move_id OR (h.phase IN ('sending', 'fenced')) IS NOT TRUE)
+              WHEN m.target THEN m.phase IN ('switching', 'activating', 'finishing') AND h.move_id IS NOT DISTINCT FROM m.move_id END)
 $$;
 
 -- The first survey finds the tenants to look at. The second is taken under their locks, so no administration of them is
@@ -188,7 +198,7 @@ DECLARE
     next record;
 BEGIN
     SELECT array_agg(d.tenant) FILTER (WHERE d.running), array_agg(d.tenant) FILTER (WHERE NOT d.running) INTO moving, doubtful
-    FROM (SELECT d.tenant, is_current AND d.tenant IN (SELECT m.tenant FROM eventloom_router.moves m) AS running
+    FROM (SELECT d.tenant, is_current AND eventloom_router._is_moving(d.tenant, d.copies) AS running
           FROM eventloom_router._doubtful_tenants(survey) d) d;
     RETURN QUERY SELECT 'move', m, 'unfinished', 'if nothing is running it, call move_tenant() or abort_move()' FROM unnest(moving) m;
 
@@ -220,14 +230,52 @@ BEGIN
 END
 $$;
 
+-- Whether a copy has all that the tenant had at some moment.
+CREATE OR REPLACE FUNCTION eventloom_router._is_whole(copy eventloom_router._copy) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF copy.live OR copy.state = 'moved' AND copy.phase IN ('fenced', 'ready') THEN
+        RETURN true;
+    ELSIF copy.state = 'moved' AND copy.has_data AND coalesce(copy.phase, 'handed_over') = 'handed_over' THEN
+        RETURN NOT (SELECT q::boolean FROM eventloom_router._query(copy.database, eventloom_router._discarded_query(copy.tenant)) q);
+    END IF;
+    RETURN false;
+END
+$$;
+
+-- Opens or fences one copy, and ends whatever move it was part of. The choice is recorded there as a move of its own,
+-- which tells later that this copy has been weighed against the others.
+CREATE OR REPLACE FUNCTION eventloom_router._settle_copy(copy eventloom_router._copy, kept text, choice uuid) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    phase CONSTANT text := CASE WHEN copy.database = kept THEN 'kept'
+                                WHEN copy.phase IN ('receiving', 'abandoned') THEN 'abandoned' ELSE 'handed_over' END;
+    state CONSTANT text := CASE WHEN copy.database <> kept THEN 'moved' WHEN copy.live THEN copy.state ELSE 'suspended' END;
+BEGIN
+    PERFORM eventloom_router._query(copy.database, format('SELECT eventloom._set_state(%L, %L, ''keep_copy'')', copy.tenant, state),
+        after => ARRAY[format('DO %L', format($command$
+            BEGIN
+                IF to_regclass('eventloom.tenant_moves') IS NOT NULL THEN
+                    PERFORM FROM eventloom.tenant_moves WHERE tenant = %1$L FOR UPDATE;
+                    PERFORM eventloom._drop_replication(%1$L);
+                    PERFORM eventloom._record_move(%1$L, %2$L, %3$L, %4$L,
+                        %5$L OR (SELECT rows_left FROM eventloom.tenant_moves WHERE tenant = %1$L) IS NOT FALSE, NULL);
+                END IF;
+                PERFORM eventloom._lock_tenant(%1$L, %6$L);
+            END$command$, copy.tenant, choice, phase, kept, copy.live AND copy.database <> kept, ARRAY[copy.state])),
+            eventloom_router._audit_command('keep_copy', copy.tenant)]);
+    PERFORM eventloom_router._end_leftovers(jsonb_populate_record(copy, jsonb_build_object('phase', phase))) WHERE copy.replicating;
+END
+$$;
+
 -- The others are fenced before this one is opened, so a failure never leaves two that are writable.
 CREATE OR REPLACE FUNCTION eventloom_router.keep_copy(tenant text, database text) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
+    choice CONSTANT uuid := gen_random_uuid();
     copies eventloom_router._copy[];
     copy eventloom_router._copy;
-    kept eventloom_router._copy;
 BEGIN
     PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._check_name(database, 'database', 63),
             eventloom._require_read_committed('keep_copy');
@@ -236,31 +284,23 @@ BEGIN
         RAISE undefined_object USING MESSAGE = format('database "%s" is not known to the router', database);
     END IF;
     copies := ARRAY(SELECT c FROM unnest(eventloom_router._all_copies(tenant)) c WHERE c.standing <> 'unclaimed');
-    SELECT * INTO kept FROM unnest(copies) c WHERE c.database = database;
-    IF (kept.live OR kept.state = 'moved' AND (kept.phase IN ('fenced', 'ready') OR kept.has_data AND coalesce(kept.phase, 'handed_over') = 'handed_over'))
-       IS NOT TRUE OR EXISTS (SELECT FROM unnest(copies) c WHERE c.standing = 'found') THEN
-        PERFORM eventloom_router._refuse_stale(
-            format('database "%s" has no whole copy of tenant "%s", or the router does not know all the others', database, tenant), copies);
-    ELSIF cardinality(eventloom_router._true_copies(copies)) = 1 AND EXISTS (SELECT FROM eventloom_router.moves m WHERE m.tenant = tenant) THEN
+    IF EXISTS (SELECT FROM unnest(copies) c WHERE c.standing = 'found') THEN
+        PERFORM eventloom_router._refuse_stale(format('tenant "%s" has a copy in a database that the router does not know', tenant), copies);
+    ELSIF NOT eventloom_router._is_whole((SELECT c FROM unnest(copies) c WHERE c.database = database)) THEN
+        PERFORM eventloom_router._refuse_stale(format('database "%s" has no whole copy of tenant "%s"', database, tenant), copies);
+    ELSIF eventloom_router._is_moving(tenant, copies) THEN
         RAISE SQLSTATE 'LM009' USING
             MESSAGE = format('tenant "%s" is being moved', tenant), HINT = 'Call eventloom_router.move_tenant() or abort_move().';
     END IF;
 
     PERFORM eventloom_router._warn_irreversible('keep_copy');
     FOR copy IN SELECT * FROM unnest(copies) c WHERE c.live OR c.state = 'moved' ORDER BY c.database = database, c.phase IN ('sending', 'fenced') LOOP
-        PERFORM eventloom_router._query(copy.database,
-            format('SELECT eventloom._set_state(%L, %L, ''keep_copy'')', tenant,
-                   CASE WHEN copy.database <> database THEN 'moved' WHEN copy.live THEN copy.state ELSE 'suspended' END),
-            after => format('SELECT eventloom._lock_tenant(%L, %L)', tenant, ARRAY[copy.state]) || CASE WHEN copy.phase IS NOT NULL THEN ARRAY[
-                -- Whatever move it was part of is over.
-                format('UPDATE eventloom.tenant_moves SET phase = %L, changed_at = now() WHERE tenant = %L',
-                       CASE WHEN copy.database = database THEN 'kept' WHEN copy.phase IN ('receiving', 'ready', 'abandoned') THEN 'abandoned'
-                            ELSE 'handed_over' END, tenant)] ELSE '{}' END);
-        PERFORM eventloom_router._call(copy.database, '_end_replication', tenant) WHERE copy.replicating;
+        PERFORM eventloom_router._settle_copy(copy, database, choice);
     END LOOP;
     DELETE FROM eventloom_router.moves m WHERE m.tenant = tenant;
     PERFORM eventloom_router._correct_placement(tenant, database, 'placed');
-    PERFORM eventloom_router._correct_old_copies(tenant, ARRAY(SELECT c FROM eventloom_router._copies(tenant) c WHERE c.standing = 'known'), '{}');
+    copies := ARRAY(SELECT c FROM eventloom_router._copies(tenant) c WHERE c.standing = 'known' AND c.error IS NULL);
+    PERFORM eventloom_router._correct_old_copies(tenant, copies, '{}'), eventloom_router._share_decision(tenant, copies);
     PERFORM eventloom._audit('keep_copy', tenant, jsonb_build_object('database', database));
 END
 $$;

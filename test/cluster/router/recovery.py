@@ -1,10 +1,16 @@
 """Losing a routing database and getting it back, as docs/router-recovery.md does."""
 
+from harness import wait_until
 from harness.fleet import Fleet
 
 from .calls import append, fill
 
 RECORDS = ["databases", "placements", "old_copies", "migrations"]
+LEFTOVERS = """SELECT (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())
+                    + (SELECT count(*) FROM pg_publication)
+                    + (SELECT count(*) FROM eventloom.widened_identities)
+                    + (SELECT count(*) FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid
+                       WHERE d.datname = current_database())"""
 
 
 def call(fleet, statement):
@@ -23,6 +29,13 @@ def populate(fleet):
         fill(one, tenant, 100)
     call(fleet, "shard_readiness('one', 2)")
     return one, two
+
+
+def step_to(fleet, shard, wanted):
+    """Begin to move acme, and stop at a phase."""
+    call(fleet, f"_begin_move('acme', '{shard}', NULL, false)")
+    wait_until(lambda: fleet.router.value("SELECT phase FROM eventloom_router.moves") == wanted
+               or not call(fleet, "_move_step('acme')"))
 
 
 def dump(fleet):

@@ -9,6 +9,8 @@ from harness import raises_sqlstate
 from harness.fleet import as_owner
 from harness.memory import memory_growth
 
+from . import recovery
+
 pytestmark = pytest.mark.slow
 
 SCHEMA = """CREATE TABLE public.notes (tenant text, body text);
@@ -135,6 +137,26 @@ def test_an_erasure_on_the_old_shard_is_repeated_after_a_move(fleet, shard):
     delete(fleet)
     fleet.admin.execute(RESTORE)
     assert fleet.database_of("acme").name == target.name and erased(target) == [("acme", "ann")]
+
+
+def test_an_old_router_restores_no_second_copy(fleet, shard):
+    export(fleet)
+    shard.execute("SELECT eventloom.erase_stream('acme', 'ann', 'asked')")
+    fleet.router.execute(f"GRANT CREATE ON SCHEMA public TO {fleet.admin_role}")
+    fleet.admin.execute("CREATE TABLE public.backup AS TABLE backup")
+    other = fleet.add_shard("two", "west")
+    before = recovery.dump(fleet)
+    delete(fleet)
+    fleet.admin.execute("CALL eventloom_router.drain_shard('one')")
+    fleet.admin.execute(RESTORE)
+    fleet.admin.execute(RESTORE.replace("acme", "copy"))
+    assert erased(other).count(("acme", "ann")) == 1
+
+    recovery.restore(fleet, before)
+    with raises_sqlstate("LM009", "another database"):
+        fleet.admin.execute(RESTORE)
+    with raises_sqlstate("23505"):
+        fleet.admin.execute(RESTORE.replace("acme", "copy"))
 
 
 def test_the_router_s_memory_does_not_grow_with_the_export(fleet, shard):

@@ -1,27 +1,24 @@
-"""reconcile() after a restore, a total loss and a failover of the routing database."""
+"""reconcile() after a restore or a total loss of the routing database."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import Database, raises_sqlstate, release, wait_until
+from harness import raises_sqlstate, release
 from harness.fleet import Fleet, as_owner
 
 from .calls import exists, fill, state
-from .recovery import call, dump, heads, lose, populate, reconcile, records, restore, start_afresh
+from .recovery import (LEFTOVERS, call, dump, heads, lose, populate, reconcile, records, restore,
+                       start_afresh, step_to)
 
 pytestmark = pytest.mark.slow
 
-LEFTOVERS = """SELECT (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())
-                    + (SELECT count(*) FROM pg_publication)
-                    + (SELECT count(*) FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid
-                       WHERE d.datname = current_database())"""
 
-
-def migrate(fleet, name):
+def migrate(fleet, name, columns="", protect=False):
     return fleet.router.execute(
         "SELECT DISTINCT outcome FROM eventloom_router.migrate(%s, %s)",
-        [name, as_owner(f"CREATE TABLE {name} ()")])
+        [name, as_owner(f"CREATE TABLE {name} ({columns})"
+                        + f"; SELECT eventloom.protect_table('{name}')" * protect)])
 
 
 def delete(fleet, tenant):
@@ -66,19 +63,6 @@ def test_an_old_dump_and_an_empty_router_are_brought_up_to_date(fleet):
         fleet.create_tenant("gone")
 
 
-def test_a_router_of_another_name_is_told_its_fleet(fleet):
-    fleet.provision_tenant("acme", "east")
-    name = fleet.router.value("SELECT id::text FROM eventloom_router.fleet")
-    heir = Fleet(fleet.router.server, **fleet.targets)
-    assert ("fleet", name, "unclaimed") in reconcile(heir)
-    for bad, sqlstate in (("east/postgres", "42704"), (None, "22004")):
-        with raises_sqlstate(sqlstate):
-            reconcile(heir, bad)
-    assert ("placement", "acme", "added") in reconcile(heir, name)
-    assert heads(heir, "acme") == [1]
-    heir.router.drop()
-
-
 def test_nothing_changes_that_depends_on_a_silent_server(fleet):
     populate(fleet)
     before = dump(fleet)
@@ -109,13 +93,8 @@ def test_the_operator_chooses_between_two_live_copies(fleet):
     assert heads(fleet, "acme", "other") == [201, 101]
 
 
-def step_to(fleet, shard, wanted):
-    call(fleet, f"_begin_move('acme', '{shard}', NULL, false)")
-    wait_until(lambda: fleet.router.value("SELECT phase FROM eventloom_router.moves") == wanted
-               or not call(fleet, "_move_step('acme')"))
-
-
 def test_a_move_is_found_again_at_each_step(fleet):
+    migrate(fleet, "notes", "tenant text, body text", protect=True)
     shards = populate(fleet)
     for number, phase in enumerate(["subscribing", "switching", "activating", "finishing"]):
         target = ("two", "one")[number % 2]
@@ -177,33 +156,6 @@ def test_an_interrupted_deletion_is_found(fleet):
     assert not exists(own) and reconcile(fleet) == set()
     assert fleet.database("one").execute("SELECT DISTINCT tenant FROM eventloom.events"
                                          ) == [("other",)]
-
-
-def test_a_standby_that_lags_is_promoted(fleet, make_server):
-    primary = make_server()
-    routed = Fleet(primary, **fleet.targets)
-    populate(routed)
-    standby = primary.standby()
-    primary.wait_for_replay(standby)
-    standby.stop()
-    call(routed, "CALL move_tenant('acme', 'two')")
-    routed.provision_tenant("late", "west")
-    assert heads(routed, "acme", "late") == [101, 1]
-    primary.kill()
-
-    standby.start()
-    standby.promote()
-    routed.router = Database(standby, routed.router.name)
-    routed.admin = routed.router.connect(routed.admin_role)
-    assert heads(routed, "other") == [101]
-    with raises_sqlstate("LM005"):
-        heads(routed, "acme")
-    fleet.targets["west"].stop()
-    with raises_sqlstate("08001"):
-        routed.create_tenant("late")
-    fleet.targets["west"].start()
-    reconcile(routed)
-    assert heads(routed, "acme", "late") == [102, 2]
 
 
 def test_the_databases_of_the_first_release_are_found(fleet, make_server, git_history):

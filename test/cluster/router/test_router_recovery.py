@@ -1,1 +1,136 @@
-"""The recipes of docs/router-recovery.md."""
+"""The recipes of docs/router-recovery.md: failover, adoption, and shards that were restored."""
+
+import re
+
+import pytest
+
+from harness import ROOT, Database, raises_sqlstate
+from harness.fleet import Fleet
+
+from .calls import notices, state
+from .recovery import LEFTOVERS, call, heads, populate, reconcile, step_to
+
+pytestmark = pytest.mark.slow
+
+BLOCKS = re.findall(r"^```sql\n-- as shop_owner\n(.*?)^```$",
+                    (ROOT / "docs/router-recovery.md").read_text(), re.MULTILINE | re.DOTALL)
+
+
+def recipe(words):
+    [block] = [block for block in BLOCKS if words in block]
+    return block
+
+
+def back_up(db):
+    """Returns a function that puts the database back as it is now."""
+    path = db.server.directory / f"{db.name}.dump"
+    db.server.run("pg_dump", "-Fc", "-f", path, db.name)
+
+    def put_back():
+        db.drop()
+        db.server.run("pg_restore", "--exit-on-error", "--create", "-d", "postgres", path)
+    return put_back
+
+
+def test_a_standby_that_lags_is_promoted(fleet, make_server):
+    primary = make_server()
+    routed = Fleet(primary, **fleet.targets)
+    one, two = populate(routed)
+    step_to(routed, "two", "catching_up")
+    standby = primary.standby()
+    primary.wait_for_replay(standby)
+    standby.stop()
+    call(routed, "CALL move_tenant('acme')")
+    own = routed.provision_tenant("late", "west")
+    routed.admin.execute(recipe("decide_retention"))
+    assert heads(routed, "acme", "late") == [101, 1]
+    primary.kill()
+
+    standby.start()
+    standby.promote()
+    routed.router = Database(standby, routed.router.name)
+    routed.admin = routed.router.connect(routed.admin_role)
+    routed.router.execute("SELECT eventloom_router.add_server('east', 20, 4, '2 s')")
+    assert heads(routed, "other") == [101]
+    for tenant in ("acme", "late"):
+        with raises_sqlstate("LM005"):
+            heads(routed, tenant)
+    with raises_sqlstate("LM009"):
+        call(routed, "abort_move('acme')")
+    with raises_sqlstate("23505"):
+        routed.create_tenant("late")
+    fleet.targets["west"].stop()
+    with raises_sqlstate("08001"):
+        routed.create_tenant("late")
+    fleet.targets["west"].start()
+
+    assert {row[:3] for row in routed.admin.execute(recipe("reconcile()"))} == {
+        ("database", own.name, "added"), ("placement", "late", "added"),
+        ("placement", "acme", "changed"), ("move", "acme", "removed"),
+        ("old copy", "acme", "added"), ("decision", "acme", "changed")}
+    assert reconcile(routed) == set()
+    assert heads(routed, "acme", "late") == [102, 2]
+    with raises_sqlstate("LM009", "retain"):
+        call(routed, "CALL delete_old_copies('acme')")
+    assert [shard.value(LEFTOVERS) for shard in (one, two)] == [0, 0]
+
+
+def test_a_router_of_another_name_is_told_its_fleet(fleet):
+    fleet.provision_tenant("acme", "east")
+    name = fleet.router.value("SELECT id::text FROM eventloom_router.fleet")
+    heir = Fleet(fleet.router.server, **fleet.targets)
+    assert ("fleet", name, "unclaimed") in reconcile(heir)
+    for bad, sqlstate in (("east/postgres", "42704"), (None, "22004")):
+        with raises_sqlstate(sqlstate):
+            reconcile(heir, bad)
+    adopt = re.sub(r"[-0-9a-f]{36}", name, recipe("adopt"))
+    assert ("placement", "acme", "added") in [row[:3] for row in heir.admin.execute(adopt)]
+    assert heads(heir, "acme") == [1]
+    heir.router.drop()
+
+
+def test_a_source_is_restored_in_the_middle_of_the_switch(fleet):
+    one, two = populate(fleet)
+    put_back = back_up(one)
+    heads(fleet, "acme")
+    step_to(fleet, "two", "activating")
+    one.execute("SELECT eventloom._drop_replication('acme')")
+    put_back()
+    with raises_sqlstate("LM009", "out of date"):
+        call(fleet, "CALL move_tenant('acme')")
+    assert reconcile(fleet) == {("placement", "acme", "conflict")}
+
+    fleet.admin.execute(recipe("keep_copy"))
+    assert (state(one, "acme"), state(two, "acme")) == ("moved", "suspended")
+    call(fleet, "activate_tenant('acme')")
+    assert (reconcile(fleet), heads(fleet, "acme", "other")) == (set(), [102, 101])
+    assert [shard.value(LEFTOVERS) for shard in (one, two)] == [0, 0]
+
+
+def test_an_old_copy_with_more_events_is_kept_until_the_operator_chooses(fleet):
+    one, two = populate(fleet)
+    put_back = back_up(one)
+    call(fleet, "CALL move_tenant('acme', 'two')")
+    heads(fleet, "acme")
+    call(fleet, "CALL move_tenant('acme', 'one')")
+    put_back()
+    with raises_sqlstate("LM009", "more events"):
+        call(fleet, "CALL delete_old_copies('acme')")
+    assert reconcile(fleet) == {("placement", "acme", "conflict")}
+
+    call(fleet, "keep_copy('acme', 'one')")
+    assert reconcile(fleet) == set()
+    call(fleet, "_discard_step('acme')")
+    assert two.value("SELECT count(*) FROM eventloom.events") == 101
+    with raises_sqlstate("LM009", "no whole copy"):
+        call(fleet, "keep_copy('acme', 'two')")
+    call(fleet, "CALL delete_old_copies('acme')")
+    assert two.value("SELECT count(*) FROM eventloom.events") == 0
+
+    warnings = notices(fleet.admin)
+    fleet.targets["east"].stop()
+    fleet.admin.execute(recipe("decide_retention"))
+    assert warnings == ['the decision has not reached the live copy of tenant "acme"']
+    fleet.targets["east"].start()
+    assert reconcile(fleet) == {("decision", "acme", "changed")}
+    assert one.value("SELECT decision FROM eventloom.retention_decisions") == "retain"

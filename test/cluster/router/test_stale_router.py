@@ -177,6 +177,8 @@ def test_a_deleted_tenant_is_imported_and_placed_again(fleet, way):
     call(fleet, way.format(one.name))
     call(fleet, "activate_tenant('acme')")
     assert heads(fleet, "acme", "other") == [101, 101]
+    with raises_sqlstate("LM009", "no retention decision"):
+        call(fleet, "CALL delete_tenant('acme')")
 
 
 def test_administration_is_audited_and_warns_in_a_transaction(fleet):
@@ -187,8 +189,12 @@ def test_administration_is_audited_and_warns_in_a_transaction(fleet):
     assert fleet.router.execute(
         "SELECT actor, tenant, detail FROM eventloom.audit WHERE action = 'erase_stream'"
     ) == [(fleet.admin_role, "acme", {"stream": "filled-1", "reason": "asked", "database": "one"})]
-    assert one.execute("SELECT detail FROM eventloom.audit WHERE action = 'route'"
-                       ) == [({"action": "erase_stream", "actor": fleet.admin_role},)]
+    with fleet.admin.transaction(force_rollback=True):
+        call(fleet, "export_tenant('acme')")
+        call(fleet, "export_tenant('acme', grants => true)")
+    assert one.execute("SELECT detail FROM eventloom.audit WHERE action = 'route' ORDER BY acted_at"
+                       ) == [({"action": action, "actor": fleet.admin_role},)
+                             for action in ("erase_stream", "export_tenant", "export_tenant")]
 
     for irreversible in ("suspend_tenant('acme')", "activate_tenant('acme')", "reconcile()",
                          "erase_stream('other', 'filled-1', 'asked')", "keep_copy('acme', 'one')",
