@@ -263,11 +263,14 @@ BEGIN
         move.progress := move.progress - 'idle_since';
     END IF;
 
+    -- Each table is copied as of its own moment, so the rows fit together only from the first marker that is sent after
+    -- the copy. With tables still to come, they are checked at the fence.
+    IF report ->> 'state' = 'arrived' AND move.phase = 'catching_up' AND NOT move.progress ? 'round_trip'
+       AND NOT (move.progress -> 'rows_left')::boolean AND move.progress -> 'fenced' = '[]' THEN
+        PERFORM eventloom_router._call(move.target, '_check_copy', move.tenant);
+    END IF;
+
     IF report ->> 'state' = 'arrived' AND move.phase = 'copying' THEN
-        -- With tables still to come, the rows are checked at the fence.
-        IF NOT (move.progress -> 'rows_left')::boolean AND move.progress -> 'fenced' = '[]' THEN
-            PERFORM eventloom_router._call(move.target, '_check_copy', move.tenant);
-        END IF;
         fault := eventloom_router._copy_fault(move);
         move.phase := 'catching_up';
         move.progress := move.progress - '{stops, round_trip}'::text[];

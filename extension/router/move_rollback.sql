@@ -13,26 +13,18 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION eventloom_router._require_no_live_copy(tenant text) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    live text := (SELECT min(d.database) FROM eventloom_router.databases d, eventloom_router._query(d.database, format(
-        'SELECT state FROM eventloom.tenants WHERE tenant = %L AND state = ANY (%L)', tenant, eventloom._states('write'))) WHERE d.prepared);
-BEGIN
-    IF live IS NOT NULL THEN
-        RAISE SQLSTATE 'LM009' USING
-            MESSAGE = format('the router''s record of the move of tenant "%s" is out of date: it lives in "%s"', tenant, live),
-            HINT = 'Call eventloom_router.reconcile().';
-    END IF;
-END
-$$;
-
 -- A move of 0.1.0 kept no record in its databases, so all are asked before one of its copies is opened.
 CREATE OR REPLACE FUNCTION eventloom_router._open_old_copy(move eventloom_router.moves, database text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    homes eventloom_router._copy[];
 BEGIN
     IF eventloom_router._call(database, '_require_state', move.tenant, eventloom._states('decide')::text) = 'moved' THEN
-        PERFORM eventloom_router._require_no_live_copy(move.tenant);
+        homes := eventloom_router._true_copies(eventloom_router._all_copies(move.tenant));
+        IF cardinality(homes) > 0 THEN
+            PERFORM eventloom_router._refuse_stale(
+                format('the router''s record of the move of tenant "%s" is out of date', move.tenant), homes);
+        END IF;
         PERFORM eventloom_router._call(database, '_unfence', move.tenant, move.tenant_state);
     END IF;
 END

@@ -51,6 +51,13 @@ BEGIN
     END IF;
 
     move.progress := move.progress - '{restarts, stops, idle_since, round_trip, error}'::text[];
+
+    -- A row that reconcile() has rebuilt has no progress.
+    IF source_phase = 'sending' AND NOT move.progress ? 'rows_left' THEN
+        move.progress := jsonb_build_object('rows_left', eventloom_router._query(move.source,
+            format('SELECT rows_left FROM eventloom.tenant_moves WHERE tenant = %L', move.tenant))::boolean);
+    END IF;
+
     IF source_phase = 'handed_over' THEN
         move := eventloom_router._follow_hand_over(move);
     ELSIF source_phase IS DISTINCT FROM 'sending' THEN

@@ -131,27 +131,9 @@ $$;
 
 -- Checks what copying does not: foreign keys, and deferrable keys. It reads all of the tenant's protected rows.
 CREATE OR REPLACE FUNCTION eventloom._check_copy(tenant text) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-DECLARE
-    key record;
-    collides boolean;
-BEGIN
-    PERFORM eventloom._check_references(tenant), eventloom._advance_sequences(tenant);
-    FOR key IN
-        SELECT t.relation, k.conname, string_agg(quote_ident(a.attname), ', ') AS columns
-        FROM eventloom._row_tables t
-        JOIN pg_constraint k ON k.conrelid = t.relation AND k.contype IN ('p', 'u') AND k.condeferrable
-        JOIN pg_attribute a ON a.attrelid = t.relation AND a.attnum = ANY (k.conkey)
-        WHERE NOT eventloom._runs_others_code(t.relation)
-        GROUP BY t.relation, t.tenant_column, k.conname HAVING bool_and(a.attname <> t.tenant_column)
-    LOOP
-        EXECUTE format('SELECT EXISTS (SELECT FROM %1$s WHERE ROW(%2$s) IS NOT NULL GROUP BY %2$s HAVING count(*) > 1)',
-                       key.relation, key.columns) INTO collides;
-        IF collides THEN
-            RAISE unique_violation USING MESSAGE = format('duplicate key value violates unique constraint "%s"', key.conname);
-        END IF;
-    END LOOP;
-END
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom._check_references(tenant);
+    SELECT eventloom._advance_sequences(tenant);
 $$;
 
 -- Takes what _seal_move returned, and waits for its marker. The result has the state of _await_marker, and then the

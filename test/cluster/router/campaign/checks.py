@@ -11,8 +11,7 @@ from .link import LOST, Link
 PROBES = {
     "append": f"SELECT {call('append', 'probe', 'any', None, {'type': 'Probed'})}",
     "row": "INSERT INTO scribbles (line) VALUES ('probe')",
-    "checkpoint": "SELECT eventloom.save_checkpoint('mailer', 2, "
-                  "eventloom.checkpoint('mailer', 2), eventloom.head_offset())",
+    "checkpoint": "SELECT eventloom.save_checkpoint('probe', 1, 0, 1)",
 }
 
 IDENTITIES = """

@@ -13,7 +13,7 @@ CREATE INDEX ON scribbles (tenant);
 
 SELECT eventloom.protect_table('tickets'), eventloom.protect_table('scribbles');
 SELECT eventloom.declare_global_key('tickets', 'tickets_pkey', 'it is a serial');
-SELECT eventloom.create_projection('courier', 1, mode => 'external');
+SELECT eventloom.create_projection(name, 1, mode => 'external') FROM unnest('{courier, probe}'::text[]) name;
 
 RESET ROLE;
 GRANT SELECT, INSERT, UPDATE, DELETE ON tickets, scribbles TO eventloom_writer;
