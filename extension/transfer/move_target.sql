@@ -34,10 +34,20 @@ BEGIN
 END
 $$;
 
--- Removes a batch of what an earlier copy left. Returns false when nothing is left.
+-- Removes batches of what an earlier copy left, for a moment. Returns false when nothing is left.
 CREATE OR REPLACE FUNCTION eventloom._clear_copy(tenant text, move_id uuid) RETURNS boolean
-    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT eventloom._discard_rows($1, NOT m.rows_left) FROM eventloom._lock_move(tenant, move_id, '{receiving, abandoned}') m
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deadline CONSTANT timestamptz := clock_timestamp() + '500 ms';
+    move CONSTANT eventloom.tenant_moves := eventloom._lock_move(tenant, move_id, '{receiving, abandoned}');
+BEGIN
+    WHILE eventloom._discard_rows(tenant, NOT move.rows_left) LOOP
+        IF clock_timestamp() > deadline THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END
 $$;
 
 -- Moves the sequences past the source's. With `room`, those of global keys go further: the moving tenant draws keys
@@ -109,7 +119,11 @@ BEGIN
         EXIT WHEN state IS NOT NULL;
         PERFORM pg_sleep(least(0.001 + extract(epoch FROM clock_timestamp() - started) / 20, 0.02));
     END LOOP;
-    RETURN jsonb_build_object('state', state, 'pending', pending, 'head', eventloom._head(tenant));
+    -- Until the copy of the events commits, looking for the head would read all of them and find none.
+    RETURN jsonb_build_object('state', state, 'pending', pending, 'head', CASE
+        WHEN 'eventloom.events' <> ALL (pending) THEN eventloom._head(tenant)
+        ELSE (SELECT coalesce(max(c.tuples_processed), 0) FROM pg_stat_subscription w JOIN pg_stat_progress_copy c USING (pid)
+              WHERE w.subid = subscription.oid AND w.relid = 'eventloom.events'::regclass) END);
 END
 $$;
 

@@ -21,7 +21,12 @@ def step_to(fleet, wanted):
     """Begin a move to the shard "two", as move_tenant does, and stop before a phase."""
     fleet.admin.execute("SELECT eventloom_router._begin_move('acme', 'two', NULL, false)")
     while phase_of(fleet) != wanted:
-        assert fleet.admin.execute("SELECT eventloom_router._move_step('acme')").fetchone()[0]
+        assert step(fleet)
+
+
+def step(fleet):
+    """Returns whether the move goes on."""
+    return fleet.admin.execute("SELECT eventloom_router._move_step('acme')").fetchone()[0]
 
 
 def phase_of(fleet):

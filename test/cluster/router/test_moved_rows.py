@@ -6,7 +6,7 @@ from harness import raises_sqlstate, wait_until
 from harness.fleet import OWNER, as_owner
 
 from .calls import append, notices, state
-from .moving import leftovers, move, phase_of, shards, step_to  # noqa: F401
+from .moving import leftovers, move, phase_of, shards, step, step_to  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -171,7 +171,7 @@ def test_a_colliding_global_key_refuses_the_move(fleet, neighbours, when):
         step_to(fleet, "switching")
     run(one, "acme", "INSERT INTO users (email) VALUES ('taken')")
     if when == "during":
-        fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+        step(fleet)
         assert state(one, "acme") == "active"
     with raises_sqlstate("23505", "one_email"):
         move(fleet, "two")
@@ -208,8 +208,6 @@ def test_differences_are_named_before_anything_is_copied(fleet, shards):
     assert state(two, "acme") is None and phase_of(fleet) is None
     assert append(fleet.client("acme")) == 301
 
-
-def test_another_encoding_is_a_difference(fleet, shards):
     west = fleet.targets["west"]
     west.postgres.execute(f"""CREATE DATABASE {shards[1].name}_latin TEMPLATE template0
                               ENCODING 'LATIN1' LOCALE 'C'""")
@@ -219,32 +217,27 @@ def test_another_encoding_is_a_difference(fleet, shards):
         move(fleet, "latin")
 
 
-@pytest.mark.parametrize("change", [
-    "ALTER TABLE keyed DROP CONSTRAINT keyed_pkey; ALTER TABLE keyed ADD UNIQUE (tenant, id)",
-    "TRUNCATE keyed", "ALTER TABLE keyed ALTER n TYPE int USING n + 100"])
-def test_ddl_during_a_move_fails_no_write_and_loses_no_change(fleet, neighbours, change):
+def test_ddl_during_a_move_fails_no_write_and_loses_no_change(fleet, neighbours):
     one, two = neighbours
-    migrate(fleet, table("keyed", TABLES["keyed"][0]))
+    migrate(fleet, TYPES + table("keyed", TABLES["keyed"][0]))
     for db, tenant in ((one, "acme"), (one, "stays"), (two, "waits")):
-        run(db, tenant, "INSERT INTO keyed (id, n) VALUES (1, 1)")
-    step_to(fleet, "switching")
-    one.execute(change)
-    if "CONSTRAINT" in change:
-        two.execute(change)
-    for tenant in ("stays", "acme"):
-        run(one, tenant, "INSERT INTO keyed (id, n) VALUES (2, 2); UPDATE keyed SET n = n + 1")
-    while fleet.admin.execute("SELECT eventloom_router._move_step('acme')").fetchone()[0]:
-        pass
+        run(db, tenant, "INSERT INTO keyed (id, n) VALUES (0, 1)")
+    for key, change in enumerate([
+            "TRUNCATE keyed", "ALTER TABLE keyed ALTER n TYPE int USING n + 100",
+            "ALTER TABLE keyed DROP CONSTRAINT keyed_pkey, ADD UNIQUE (tenant, id)"], start=1):
+        step_to(fleet, "switching")
+        # A superuser's worker is filling it.
+        with raises_sqlstate("55006", "moving into it"):
+            two.execute(f"SET ROLE {OWNER}; ALTER TABLE keyed ADD CHECK (as_owner()) NOT VALID")
+        one.execute(change)
+        if "CONSTRAINT" in change:
+            two.execute(change)
+        for tenant in ("stays", "acme"):
+            run(one, tenant, f"INSERT INTO keyed (id, n) VALUES ({key}, 2); UPDATE keyed SET n = n + 1")
+        assert step(fleet) and phase_of(fleet) == "preparing", change
+    move(fleet)
     assert state(two, "acme") == "active" and len(rows(two, "keyed", "waits")) == 1
     assert rows(two, "keyed", "acme") == rows(one, "keyed", "acme")
-
-
-def test_a_table_gains_no_code_while_a_superuser_s_worker_fills_it(fleet, shards):
-    one, two = shards
-    migrate(fleet, TYPES + table("keyed", TABLES["keyed"][0]))
-    step_to(fleet, "catching_up")
-    with raises_sqlstate("55006", "moving into it"):
-        two.execute(f"SET ROLE {OWNER}; ALTER TABLE keyed ADD CHECK (as_owner()) NOT VALID")
 
 
 def test_an_open_reader_delays_the_move_and_not_the_other_tenants(fleet, neighbours):
@@ -264,7 +257,12 @@ def test_rows_stay_on_request_and_are_not_overwritten_later(fleet, shards):
     one, two = shards
     migrate(fleet, table("keyed", TABLES["keyed"][0]))
     run(one, "acme", "INSERT INTO keyed (id, n) VALUES (1, 1)")
-    move(fleet, "two", leave=True)
+    fleet.admin.execute("SELECT eventloom_router._begin_move('acme', 'two', NULL, true)")
+    step(fleet)
+    # The request outlives the router's record of it.
+    fleet.router.execute("DELETE FROM eventloom_router.moves")
+    fleet.admin.execute("SELECT eventloom_router.reconcile()")
+    move(fleet)
     assert (len(one.execute("TABLE keyed")), two.execute("TABLE keyed")) == (1, [])
     with raises_sqlstate("LM009", "may be the only ones"):
         move(fleet, "one")

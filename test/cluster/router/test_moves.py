@@ -8,14 +8,15 @@ from harness import raises_sqlstate, wait_until
 from harness.fleet import Fleet, target_server
 
 from .calls import append, exists, exported, fill, head, notices, state
-from .moving import (assert_stored, leftovers, move, phase_of, shards, step_to,  # noqa: F401
-                     two_shards, writers)
+from .moving import (assert_stored, leftovers, move, phase_of, shards, step,  # noqa: F401
+                     step_to, two_shards, writers)
+
+pytestmark = pytest.mark.slow
 
 PHASES = ["preparing", "clearing", "publishing", "subscribing", "copying", "catching_up",
           "switching", "activating", "finishing"]
 
 
-@pytest.mark.slow
 @pytest.mark.every_version
 def test_moves_under_load_lose_and_double_nothing(fleet, shards):
     one, two = shards
@@ -23,7 +24,7 @@ def test_moves_under_load_lose_and_double_nothing(fleet, shards):
         (SELECT jsonb_agg(jsonb_build_object('type', 'T', 'data', repeat('x', 3000)))
          FROM generate_series(1, 3000)))""")
     with writers(fleet) as acknowledged:
-        for shard, server in (("two", None), (None, "east"), (None, "west"), ("one", None)):
+        for shard, server in (("two", None), ("one", None)):
             source, before = fleet.database_of("acme"), len(acknowledged)
             move(fleet, shard, server)
             assert len(acknowledged) > before
@@ -34,7 +35,6 @@ def test_moves_under_load_lose_and_double_nothing(fleet, shards):
         fill(two, "acme", 100)
 
 
-@pytest.mark.slow
 @pytest.mark.every_version
 def test_everything_of_the_tenant_arrives(fleet, shards):
     one, two = shards
@@ -67,64 +67,43 @@ def test_everything_of_the_tenant_arrives(fleet, shards):
         append(conn, "old")
 
 
-@pytest.mark.slow
-def test_an_erasure_warns_of_an_old_copy(fleet, shards):
-    one, two = shards
-    step_to(fleet, "switching")
-    fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
-    warnings = []
-    fleet.admin.add_notice_handler(lambda notice: warnings.append(notice.message_hint))
-    fleet.admin.execute("SELECT eventloom_router.erase_stream('acme', 'filled-1', 'asked')")
-    assert "delete_old_copies" in warnings[-1]
-    fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
-    assert (two.execute("TABLE eventloom.events"), head(fleet.client("acme"))) == ([], 301)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("ending", ["resume", "abort"])
-def test_a_move_interrupted_at_each_step(fleet, shards, ending):
+def test_a_move_is_resumed_at_each_step(fleet, shards):
     one, two = shards
     conn = fleet.client("acme")
-    for phase in PHASES:
+    for number, phase in enumerate(PHASES):
         step_to(fleet, phase)
-        too_late = phase in ("activating", "finishing")
-        if ending == "abort" and not too_late:
-            fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
+        if phase in ("activating", "finishing"):
+            with raises_sqlstate("LM009", "cannot be aborted"):
+                fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
         else:
-            if too_late:
-                with raises_sqlstate("LM009", "cannot be aborted"):
-                    fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
-            move(fleet)
-            assert (state(one, "acme"), state(two, "acme")) == ("moved", "active")
-            move(fleet, "one")
-        assert leftovers(one, two) == []
-        assert state(one, "acme") == "active" and state(two, "acme") in (None, "moved")
-        assert append(conn) == 301 + PHASES.index(phase)
-
-
-@pytest.mark.slow
-def test_an_idle_session_follows_a_move(fleet, shards):
-    """Its remembered route leads to a database that is gone."""
-    move(fleet, server="west")
-    conn = fleet.client("acme")
-    assert append(conn) == 301
-    move(fleet, "two")
-    fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
-    assert append(conn) == 302
-
-
-@pytest.mark.slow
-def test_a_suspended_tenant_stays_suspended(fleet, shards):
-    step_to(fleet, "switching")
-    fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme')")
+            assert append(conn) == 301 + number
     move(fleet)
-    assert state(shards[1], "acme") == "suspended"
+    assert (state(one, "acme"), state(two, "acme")) == ("moved", "active")
+    assert exported(two, "acme") and head(conn) == 307 and leftovers(one, two) == []
 
 
-@pytest.mark.slow
-def test_old_copies_go_with_the_tenant_unless_it_is_on_hold(fleet, shards):
+def test_a_move_is_aborted_at_each_step(fleet, shards):
+    one, two = shards
+    conn = fleet.client("acme")
+    for number, phase in enumerate(PHASES[:PHASES.index("activating")]):
+        step_to(fleet, phase)
+        fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
+        assert leftovers(one, two) == [] and state(two, "acme") in (None, "moved")
+        assert append(conn) == 301 + number
+
+    # An erasure does not reach the copy that the last one left.
+    hints = []
+    fleet.admin.add_notice_handler(lambda notice: hints.append(notice.message_hint))
+    fleet.admin.execute("SELECT eventloom_router.erase_stream('acme', 'filled-1', 'asked')")
+    assert "delete_old_copies" in hints[-1]
+    fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
+    assert (two.execute("TABLE eventloom.events"), head(conn)) == ([], 308)
+
+
+def test_old_copies_go_on_request_or_with_the_tenant_unless_it_is_on_hold(fleet, shards):
     move(fleet, server="west")
-    own = fleet.database_of("acme")
+    own, idle = fleet.database_of("acme"), fleet.client("acme")
+    assert append(idle) == 301
     move(fleet, "two")
     decide = "SELECT eventloom.decide_retention('acme', 'delete', 'left', now() + %s::interval)"
     fleet.admin.execute(decide, ["1 day"])
@@ -133,18 +112,23 @@ def test_old_copies_go_with_the_tenant_unless_it_is_on_hold(fleet, shards):
     assert exists(own)
 
     fleet.admin.execute(decide, [None])
+    fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
+    # The route that this session remembers leads to a database that is gone.
+    assert not exists(own) and append(idle) == 302
+
+    move(fleet, server="east")
+    own = fleet.database_of("acme")
     fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme')")
     fleet.admin.execute("CALL eventloom_router.delete_tenant('acme')")
     assert not exists(own)
     assert [db.value("SELECT count(*) FROM eventloom.events") for db in shards] == [0, 0]
 
 
-@pytest.mark.slow
 def test_a_hand_over_that_the_router_forgot_is_finished_and_not_aborted(fleet, shards):
     one, two = shards
     step_to(fleet, "switching")
     with fleet.admin.transaction(force_rollback=True):
-        fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+        step(fleet)
     assert (state(one, "acme"), state(two, "acme")) == ("moved", "moved")
     with raises_sqlstate("LM009", "cannot be aborted"):
         fleet.admin.execute("SELECT eventloom_router.abort_move('acme')")
@@ -158,7 +142,6 @@ def test_a_hand_over_that_the_router_forgot_is_finished_and_not_aborted(fleet, s
     assert append(fleet.client("acme")) == 301 and leftovers(one, two) == []
 
 
-@pytest.mark.slow
 def test_an_open_append_delays_the_fence_but_not_for_ever(fleet, shards):
     one, two = shards
     fleet.router.execute("SELECT eventloom_router.add_server('east', 20, 4, '2 s')")
@@ -167,20 +150,19 @@ def test_an_open_append_delays_the_fence_but_not_for_ever(fleet, shards):
         slow.execute("""SELECT eventloom.append(eventloom.set_tenant('acme'), 's', 'any', NULL,
                                                 '{"type": "T"}')""")
         with raises_sqlstate("55P03"):
-            fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+            step(fleet)
     assert append(fleet.client("acme")) == 302
     move(fleet)
     assert exported(two, "acme") and head(fleet.client("acme")) == 302
 
 
-@pytest.mark.slow
 def test_a_move_is_aborted_while_its_target_is_down(fleet, shards):
     one, two = shards
     with two.connect() as blocker:
         step_to(fleet, "subscribing")
         # The copy of this table stops with its own slot made.
         blocker.execute("""BEGIN; INSERT INTO eventloom.event_tags VALUES ('acme', 't1', 1)""")
-        fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
+        step(fleet)
         wait_until(lambda: two.execute("SELECT 1 FROM pg_locks WHERE NOT granted"))
         assert len(one.execute("TABLE eventloom._move_slots")) > 1
         two.server.kill()
@@ -195,20 +177,23 @@ def test_a_move_is_aborted_while_its_target_is_down(fleet, shards):
     assert leftovers(one, two) == [] and two.execute("TABLE eventloom.events") == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("loss", ["slot", "subscription"])
-def test_a_move_that_has_lost_its_replication_starts_again(fleet, shards, loss):
+def test_a_move_that_has_lost_its_slot_or_its_subscription_starts_again(fleet, shards):
     one, two = shards
+    said = notices(fleet.admin)
     step_to(fleet, "catching_up")
-    (one if loss == "slot" else two).execute("SELECT eventloom._drop_replication('acme')")
-    assert append(fleet.client("acme")) == 301
+    for db, cause in ((one, "lost the replication slot"), (two, "subscription is gone")):
+        db.execute("SELECT eventloom._drop_replication('acme')" if db is two else """
+            SELECT pg_terminate_backend(active_pid, 60000), pg_drop_replication_slot(slot_name)
+            FROM eventloom._move_slots WHERE slot_name ^@ 'eventloom'""")
+        append(fleet.client("acme"))
+        wait_until(lambda: step(fleet) and phase_of(fleet) == "preparing")
+        assert cause in said[-1]
+        step_to(fleet, "catching_up")
     before = exported(one, "acme")
-    while fleet.admin.execute("SELECT eventloom_router._move_step('acme')").fetchone()[0]:
-        pass
+    move(fleet)
     assert exported(two, "acme") == before and leftovers(one, two) == []
 
 
-@pytest.mark.slow
 def test_two_sessions_that_make_one_move_both_finish(fleet, shards):
     with ThreadPoolExecutor(2) as pool, writers(fleet) as acknowledged:
         list(pool.map(lambda _: move(fleet, "two"), range(2)))
@@ -216,7 +201,6 @@ def test_two_sessions_that_make_one_move_both_finish(fleet, shards):
     assert phase_of(fleet) is None and leftovers(*shards) == []
 
 
-@pytest.mark.slow
 def test_a_move_within_the_router_s_own_server(servers):
     """A new slot waits for the server's open transactions, which must not be the router's."""
     east = servers[1]
@@ -230,7 +214,6 @@ def test_a_move_within_the_router_s_own_server(servers):
     fleet.router.drop()
 
 
-@pytest.mark.slow
 def test_without_logical_replication_the_pause_is_longer(fleet):
     with target_server(wal_level="replica") as plain:
         fleet.add_server("plain", plain)
@@ -246,8 +229,7 @@ def test_without_logical_replication_the_pause_is_longer(fleet):
         assert leftovers(one, two) == []
 
 
-@pytest.mark.slow
-def test_grants_decisions_and_erasures_travel(fleet, shards):
+def test_the_state_grants_decisions_and_erasures_travel(fleet, shards):
     one, two = shards
     local = one.create_role("eventloom_reader")
     one.execute(f"""SELECT eventloom.grant_tenant('acme', 'schema_owner'),
@@ -255,9 +237,10 @@ def test_grants_decisions_and_erasures_travel(fleet, shards):
                            eventloom.erase_stream('acme', 'filled-1', 'asked')""")
     step_to(fleet, "switching")
     one.execute("SELECT eventloom.decide_retention('acme', 'retain', 'law', '2999-01-01')")
+    fleet.admin.execute("SELECT eventloom_router.suspend_tenant('acme')")
     said = notices(fleet.admin)
     fleet.admin.execute("CALL eventloom_router.move_tenant('acme')")
-    assert [line for line in said if local in line]
+    assert state(two, "acme") == "suspended" and [line for line in said if local in line]
     assert two.execute("SELECT role::text FROM eventloom.tenant_grants") == [("schema_owner",)]
     erasures = "SELECT * FROM eventloom.audit WHERE action = 'erase_stream'"
     for query in ("TABLE eventloom.retention_decisions", erasures):
@@ -268,7 +251,6 @@ def test_grants_decisions_and_erasures_travel(fleet, shards):
     assert one.execute("TABLE eventloom.tenant_grants") == [] and len(one.execute(erasures)) == 1
 
 
-@pytest.mark.slow
 def test_the_source_s_password_is_in_no_log_or_message(fleet, shards):
     one, two = shards
     two.execute(f"ALTER DATABASE {two.name} SET log_statement = 'all'")

@@ -26,8 +26,9 @@ REPLICATION = """
     UNION ALL SELECT 'subscription ' || subname FROM pg_subscription
     UNION ALL SELECT 'origin ' || roname FROM pg_replication_origin"""
 
-OUTLIVE_A_COPY = {"eventloom.tenants", "eventloom.tenant_moves", "eventloom.audit",
-                  "eventloom.retention_decisions", "eventloom.shard_plan"}
+# With its grant, a client that comes to the old place is told that the tenant has moved.
+OUTLIVE_A_COPY = {"eventloom.tenants", "eventloom.tenant_moves", "eventloom.tenant_grants",
+                  "eventloom.audit", "eventloom.retention_decisions", "eventloom.shard_plan"}
 
 
 def writable_copies(links, tenant):

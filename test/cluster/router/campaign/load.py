@@ -3,8 +3,11 @@
 import contextlib
 import random
 import threading
+import time
 
 from harness import wait_until
+
+USUAL_ACT = 0.03    # seconds
 
 
 class Load:
@@ -46,11 +49,14 @@ class Load:
             thread.join()
 
     def _drive(self, client):
-        rests = random.Random(len(self.clients))
+        """On a busy machine the rests grow, so that the clients leave the moves some of it."""
+        rests, rest = random.Random(len(self.clients)), client.rest
         try:
-            while not self._stop.wait(rests.uniform(0.1, 1.9) * client.rest):
+            while not self._stop.wait(rests.uniform(0.1, 1.9) * rest):
                 with self._turns[client]:
+                    start = time.monotonic()
                     client.act()
+                rest = client.rest * min(1 + (time.monotonic() - start) / USUAL_ACT, 8)
         except Exception as failure:
             self._failures.append(failure)
         finally:

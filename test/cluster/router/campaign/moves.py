@@ -18,6 +18,9 @@ PHASES = {
 # What the databases record, in this order, within the one step of the phase "switching".
 WITHIN_SWITCHING = ("fenced", "ready", "handed_over")
 
+HELD_UP = """SELECT 1 FROM pg_locks
+             WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))"""
+
 
 class Destination(NamedTuple):
     """A shard, or a server for a dedicated database."""
@@ -116,7 +119,9 @@ class Mover:
                 if held:
                     held.close()
                 held, step = gate, step or pool.submit(self.run, "SELECT", "_move_step")
-                wait_until(lambda: step.done() or self.recorded(maker) == made, f"record {made}")
+                wait_until(lambda: step.done() or (gate.run(HELD_UP)
+                                                   and self.recorded(maker) == made),
+                           f"record {made}")
                 if made == record:
                     break
             if step.done():

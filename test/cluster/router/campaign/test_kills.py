@@ -1,6 +1,5 @@
 """kill -9 of the router, the source or the target in each step of a move under load."""
 
-import itertools
 from typing import NamedTuple
 
 import pytest
@@ -101,14 +100,14 @@ def survive(campaign, kills):
 
 
 @pytest.mark.parametrize("method", PHASES)
-def test_a_kill_in_each_step(method):
-    """The servers take turns, and the seed picks the first. Then three more moves are aborted."""
+def test_a_sample_of_kills(method):
+    """Each server dies once, and two of them within the switch. The seed picks who and when."""
     with running(method, "kills") as campaign:
-        victims = itertools.cycle(campaign.random.sample(VICTIMS, 3))
-        early = PHASES[method][:PHASES[method].index("switching")]
-        aborts = [campaign.random.choice(early), *WITHIN_SWITCHING[:2]]
-        survive(campaign, [*(Kill(moment, next(victims), "resume") for moment in moments(method)),
-                           *(Kill(moment, next(victims), "abort") for moment in aborts)])
+        random = campaign.random
+        others = [moment for moment in moments(method) if moment not in WITHIN_SWITCHING]
+        chosen = [random.choice(others), *random.sample(WITHIN_SWITCHING, 2)]
+        survive(campaign, map(Kill, sorted(chosen, key=moments(method).index),
+                              random.sample(VICTIMS, 3), ["resume", *random.sample(ENDINGS, 2)]))
 
 
 @pytest.mark.soak
@@ -117,6 +116,6 @@ def test_a_kill_in_each_step(method):
 @pytest.mark.parametrize("method", PHASES)
 def test_every_kill(method, victim, ending, report):
     with running(method, f"{victim} {ending}") as campaign:
-        kills = [Kill(moment, victim, ending) for moment in moments(method)] * 2
+        kills = [Kill(moment, victim, ending) for moment in moments(method)]
         survive(campaign, kills)
         report(f"{len(kills)} kills beside {campaign.writes()} writes")

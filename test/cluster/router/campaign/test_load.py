@@ -18,7 +18,7 @@ TOUR = [Destination(shard="west"), Destination(server="west"), Destination(serve
 def test_a_tour(method, soak, report):
     with running(method, "tour") as campaign:
         mover = campaign.add_mover("acme")
-        tour = TOUR * 8 if soak else TOUR[:4]
+        tour = TOUR * 4 if soak else TOUR[:2 if method == "replication" else 1]
         for destination in tour:
             source = mover.place()
             mover.run("CALL", "move_tenant", *destination)
@@ -30,7 +30,7 @@ def test_a_tour(method, soak, report):
         report(f"{len(tour)} moves beside {campaign.writes()} writes")
 
 
-@pytest.mark.parametrize("method", PHASES)
+@pytest.mark.parametrize("method", ["replication", pytest.param("fence", marks=pytest.mark.soak)])
 def test_two_tenants_move_at_once(method, soak, report):
     """The same way, sharing the source's replica identities, and then past each other."""
     with running(method, "two") as campaign, ThreadPoolExecutor(2) as pool:

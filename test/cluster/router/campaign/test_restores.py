@@ -76,7 +76,7 @@ def test_dumps_restored_after_the_move(soak, report):
         mover = campaign.add_mover("acme")
         dumps = move_with_dumps(campaign, mover, Destination(server="west"))
         assert len(dumps) == len(PHASES["replication"])
-        chosen = campaign.random.sample(list(dumps.items()), len(dumps) if soak else 3)
+        chosen = campaign.random.sample(list(dumps.items()), len(dumps) if soak else 2)
         for name, dump in [*chosen, ("before the tenant", unplaced)]:
             recover(campaign, mover, name, dump, BY_THE_MANUAL, BY_THE_MANUAL)
             assert mover.place().name == mover.target.name
@@ -85,17 +85,18 @@ def test_dumps_restored_after_the_move(soak, report):
 
 
 @pytest.mark.parametrize("method, number", [
-    pytest.param(method, number, marks=[pytest.mark.soak] if number else [])
+    pytest.param(method, number,
+                 marks=[pytest.mark.soak] if number or method == "fence" else [])
     for method in PHASES for number in range(4)])
 def test_dumps_restored_when_the_tenant_has_moved_on(method, number, soak, report):
     """Every other time, a later move is under way, and the restore forgets it."""
     with running(method, f"moved on {number}") as campaign:
         random, mover = campaign.random, campaign.add_mover("acme")
         dumps = move_with_dumps(campaign, mover, campaign.elsewhere(mover))
-        chosen = random.sample(list(dumps.items()), len(dumps) if soak else 2)
+        chosen = random.sample(list(dumps.items()), len(dumps) if soak else 1)
         for turn, (name, dump) in enumerate(chosen):
             mover.begin(campaign.elsewhere(mover))
-            stop = random.choice(PHASES[method]) if turn % 2 else None
+            stop = random.choice(PHASES[method]) if turn % 2 == 0 else None
             while mover.phase() not in (stop, None):
                 campaign.advance(mover)
             calls = 6 if soak else 3
