@@ -4,6 +4,7 @@
 --   method      "replication", or "fence" if everything is copied behind the fence
 --   replicated  the tables that replication carries, and `fenced` the others
 --   marker      the last marker sent, `sent_at` when, and `round_trip` how long the one before took
+--   stepped_at  when the last step ended
 --   rows_left   whether protected rows stay;  error  why the move was refused;  and counts of what went wrong.
 
 CREATE OR REPLACE FUNCTION eventloom_router._ask(move eventloom_router.moves, database text, function name, VARIADIC arguments text[] DEFAULT '{}')

@@ -21,7 +21,9 @@ $$;
 
 CREATE OR REPLACE FUNCTION eventloom_router._store_move(move eventloom_router.moves) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    UPDATE eventloom_router.moves m SET (phase, copied, move_id, progress) = (move.phase, move.copied, move.move_id, move.progress)
+    UPDATE eventloom_router.moves m
+    SET (phase, copied, move_id, progress)
+      = (move.phase, move.copied, move.move_id, move.progress || jsonb_build_object('stepped_at', clock_timestamp()))
     WHERE m.tenant = move.tenant
 $$;
 
