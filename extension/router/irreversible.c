@@ -19,8 +19,7 @@ eventloom_warn_irreversible(PG_FUNCTION_ARGS)
 
 	if (IsTransactionBlock())
 		ereport(WARNING,
-				(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
-				 errmsg("%s cannot be rolled back", what),
+				(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION), errmsg("%s cannot be rolled back", what),
 				 errdetail("It commits in another database. A rollback here would only remove the "
 						   "router's record of it."),
 				 errhint("Call it outside a transaction block.")));

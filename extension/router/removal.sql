@@ -58,7 +58,6 @@ BEGIN
         RETURN NEXT placement.tenant;
     END LOOP;
     DELETE FROM eventloom_router.old_copies c WHERE c.database = ANY (databases);
-    DELETE FROM eventloom_router.draining_shards d WHERE d.shard = ANY (databases);
     PERFORM eventloom_router._forget_database(d) FROM unnest(databases) d;
 END
 $$;
@@ -69,7 +68,7 @@ DECLARE
     what CONSTANT text := format('shard "%s"', shard);
     removed eventloom_router.databases;
     place eventloom_router._server_database;
-    copies eventloom_router._copy[] := '{}';
+    copies eventloom_router._copy[];
 BEGIN
     PERFORM eventloom._check_given(lost, 'lost'), eventloom_router._require_shard(shard);
     PERFORM eventloom_router._lock_server(d.server) FROM eventloom_router.databases d WHERE d.database = shard;

@@ -97,7 +97,7 @@ BEGIN
         reachable := next.server IS DISTINCT FROM dead AND NOT eventloom_router._is_unreachable(reply.error_code);
         answering := CASE WHEN reachable THEN next.server END;
         database := next.database;
-        answer := reply.answer;
+        answer := reply.answer::jsonb;
         error_code := reply.error_code;
         message := reply.message;
         RETURN NEXT;

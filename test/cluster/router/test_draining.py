@@ -33,7 +33,6 @@ def balance(fleet, login):
     [(host, port, dbname)] = fleet.client("acme").execute(recipe("locate"))
     [server] = [server for server in fleet.targets.values() if str(server.port) == port]
     with server.connect(dbname, login, host=host, options="-c eventloom.tenant=acme") as conn:
-        conn.execute("SELECT eventloom.head_offset()")
         return conn.execute("SELECT total FROM balances").fetchall()
 
 
@@ -74,8 +73,7 @@ def test_a_shard_is_drained_and_removed(fleet):
     append(fleet.client("acme"), data={"amount": 100})
     assert balance(fleet, "drained_api") == [(105,)]
     with raises_sqlstate("LM005"):
-        one.execute("SELECT eventloom.head_offset(eventloom.set_tenant('acme'))",
-                    user="drained_api")
+        one.execute("SET eventloom.tenant = 'acme'; TABLE balances", user="drained_api")
     with raises_sqlstate("LM009", "drained"):
         fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'one')")
 
@@ -164,6 +162,9 @@ def test_a_server_is_lost_in_the_middle_of_moves(fleet):
                             [tenant, *place])
         step_until(fleet, tenant, phase)
 
+    fleet.router.execute(f"""
+        CREATE TABLE backup AS SELECT record FROM eventloom_router.export_tenant('coming') record;
+        GRANT SELECT ON backup TO {fleet.admin_role}""")
     west = fleet.targets["west"]
     abandoned = [fleet.database(name) for name in databases(fleet) if name != "one"]
     west.stop()
@@ -179,8 +180,15 @@ def test_a_server_is_lost_in_the_middle_of_moves(fleet):
     assert sorted(fleet.router.execute("TABLE eventloom_router.old_copies")) == [
         ("coming", "one"), ("left", "one")]
     assert state(east, "left") == "moved"
-    fleet.provision_tenant("coming", "east")
-    assert append(fleet.client("coming")) == 1
+
+    # The two ways back.
+    fleet.admin.execute("SELECT eventloom_router.keep_copy('left', 'one')")
+    fleet.admin.execute("CALL eventloom_router.restore_tenant('coming', 'backup')")
+    for tenant in ("left", "coming"):
+        fleet.admin.execute("SELECT eventloom_router.activate_tenant(%s)", [tenant])
+        assert append(fleet.client(tenant)) == 2
+    assert fleet.router.execute("TABLE eventloom_router.old_copies") == []
+    assert fleet.admin.execute("SELECT * FROM eventloom_router.reconcile()").fetchall() == []
 
     # The next tests share the server.
     west.start()

@@ -8,6 +8,7 @@ from harness import raises_sqlstate, wait_until
 from harness.fleet import OWNER
 
 from .calls import append, notices
+from .moving import leftovers, move, step_to
 from .recipes import BALANCES, recipe
 
 COUNTER = "CREATE TABLE applied (n int)"
@@ -188,6 +189,29 @@ def test_a_migration_cannot_leave_its_role(fleet, shard):
     assert outcome(conn, "escape", "SELECT", role="none") == "42704"
     with raises_sqlstate("42710", "another role"):
         migrate(conn, "balances", role="postgres")
+
+
+@pytest.mark.slow
+def test_a_migration_during_a_move_changes_each_row_once(fleet):
+    one, two = fleet.add_shard("one", "east"), fleet.add_shard("two", "west")
+    conn = fleet.router.connect()
+    conn.execute(recipe("migrate('schema'"))
+    conn.execute(BALANCES)
+    fleet.create_tenant("acme")
+    append(fleet.client("acme"), data={"amount": 5})
+    step_to(fleet, "switching")
+
+    # The target gets the source's update by replication, and then makes its own.
+    one.execute("CREATE TABLE gate ()")
+    conn.execute("SELECT eventloom_router.migrate('cents', %s)",
+                 ["TABLE gate; UPDATE balances SET total = total * 100"])
+    wait_until(lambda: two.value("SELECT total FROM balances") == 500)
+    two.execute("CREATE TABLE gate ()")
+    conn.execute("SELECT eventloom_router.migrate('cents')")
+    assert two.value("SELECT total FROM balances") == 50000
+    move(fleet)
+    assert two.execute("TABLE balances") == [("acme", 500)]
+    assert leftovers(one, two) == []
 
 
 @pytest.mark.slow

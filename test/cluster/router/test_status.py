@@ -116,6 +116,7 @@ def test_a_stalled_move_shows_with_its_wal(fleet):
                             user=monitor)
 
     fleet.admin.execute("SELECT eventloom_router._begin_move('acme', NULL, 'west', false)")
+    fleet.router.execute("UPDATE eventloom_router.moves SET started_at = now() - interval '1 h'")
     while fleet.router.value("SELECT phase FROM eventloom_router.moves") != "catching_up":
         fleet.admin.execute("SELECT eventloom_router._move_step('acme')")
     assert [row[:3] for row in on_the_router()] == [("acme", "catching_up", False)]

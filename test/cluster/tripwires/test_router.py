@@ -123,6 +123,20 @@ def tour_of_the_fleet(router, server):
     admin = wires.connect(router, "administrator")
     adopt(router, "two", furnished_shard(server, ["resident"]))
     admin.execute("CALL eventloom_router.move_tenant('mover', 'two')")
+    for database in ("one", "two"):
+        admin.execute("SELECT eventloom_router.keep_copy('mover', %s)", [database])
+    admin.execute("SELECT eventloom_router.activate_tenant('mover')")
+    admin.execute("SELECT eventloom_router.decide_retention('mover', 'delete', 'moved')")
+
+    # The router forgets something of each kind, and learns it from the shards.
+    run(router, """DELETE FROM eventloom_router.old_copies;
+                   DELETE FROM eventloom.retention_decisions;
+                   DELETE FROM eventloom_router.placements WHERE database = 'two';
+                   DELETE FROM eventloom_router.migration_results;
+                   DELETE FROM eventloom_router.migrations;
+                   SELECT eventloom_router._forget_database('two')""")
+    assert {kind for (kind,) in admin.execute("SELECT kind FROM eventloom_router.reconcile()")} == {
+        "database", "migration", "migration result", "placement", "old copy", "decision"}
     admin.execute("CALL eventloom_router.delete_old_copies('mover')")
     admin.execute("SELECT eventloom_router._begin_move('mover', 'one', NULL, false)")
     assert admin.execute("SELECT message FROM eventloom_router.move_status").fetchall() == [(None,)]
