@@ -11,11 +11,10 @@
 #include "access/xact.h"
 #include "commands/defrem.h"
 #include "foreign/foreign.h"
-#include "miscadmin.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 
-#include "base/subtransaction.h"
+#include "router/remote.h"
 #include "store/privileged.h"
 
 PG_FUNCTION_INFO_V1(eventloom_connect_administrator);
@@ -101,14 +100,7 @@ subscribe(void *state)
 Datum
 eventloom_create_subscription(PG_FUNCTION_ARGS)
 {
-	static Statement hang_up = {"SELECT eventloom_router._hang_up() IS NULL"};
-	ErrorData *error = subtransaction_try(subscribe, fcinfo);
-
-	HOLD_CANCEL_INTERRUPTS();
-	(void) privileged_value(&hang_up, NULL);
-	RESUME_CANCEL_INTERRUPTS();
-	if (error != NULL)
-		ReThrowError(error);
+	remote_converse(subscribe, fcinfo);
 	PG_RETURN_VOID();
 }
 

@@ -11,6 +11,7 @@
 
 #include "base/call.h"
 #include "base/subtransaction.h"
+#include "router/remote.h"
 #include "store/privileged.h"
 
 PG_FUNCTION_INFO_V1(eventloom_remote);
@@ -23,6 +24,19 @@ typedef struct Conversation
 	Argument arguments[MAX_ARGUMENTS + 1];
 	Rows rows;
 } Conversation;
+
+void
+remote_converse(void (*work)(void *state), void *state)
+{
+	static Statement hang_up = {"SELECT eventloom_router._hang_up() IS NULL"};
+	ErrorData *error = subtransaction_try(work, state);
+
+	HOLD_CANCEL_INTERRUPTS();
+	(void) privileged_value(&hang_up, NULL);
+	RESUME_CANCEL_INTERRUPTS();
+	if (error != NULL)
+		ReThrowError(error);
+}
 
 static void
 converse(void *state)
@@ -39,22 +53,13 @@ eventloom_remote(PG_FUNCTION_ARGS)
 {
 	static Statement query = {"SELECT * FROM eventloom_router._converse($1, $2, $3, $4)"};
 	static Statement old_query = {"SELECT * FROM eventloom_router._converse($1, $2, $3)"};
-	static Statement hang_up = {"SELECT eventloom_router._hang_up() IS NULL"};
 	int count = Min(PG_NARGS(), MAX_ARGUMENTS);
 	Conversation conversation = {count == MAX_ARGUMENTS ? &query : &old_query};
-	ErrorData *error;
 
 	for (int i = 0; i < count; i++)
 		conversation.arguments[i] = (Argument){i == count - 2 ? TEXTARRAYOID : TEXTOID,
 											   PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
 	call_begin_rows(&conversation.rows, fcinfo, 1);
-	error = subtransaction_try(converse, &conversation);
-
-	HOLD_CANCEL_INTERRUPTS();
-	(void) privileged_value(&hang_up, NULL);
-	RESUME_CANCEL_INTERRUPTS();
-
-	if (error != NULL)
-		ReThrowError(error);
+	remote_converse(converse, &conversation);
 	return call_end_rows(&conversation.rows);
 }
