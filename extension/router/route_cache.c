@@ -18,6 +18,7 @@
 #include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #include "base/name.h"
@@ -41,6 +42,10 @@ static Oid servers_table;
 static Route
 read_route(const text *tenant)
 {
+	/* A call that waits for a move comes here a hundred times a second. */
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "eventloom route", ALLOCSET_SMALL_SIZES);
+	MemoryContext outer = MemoryContextSwitchTo(work);
 	Route route;
 	HeapTupleHeader row;
 	Oid function;
@@ -65,6 +70,8 @@ read_route(const text *tenant)
 	namestrcpy(&route.cluster, TextDatumGetCString(GetAttributeByNum(row, 1, &null)));
 	route.timeout_seconds = DatumGetInt32(GetAttributeByNum(row, 2, &null));
 	route.switching = DatumGetBool(GetAttributeByNum(row, 3, &null));
+	MemoryContextSwitchTo(outer);
+	MemoryContextDelete(work);
 	return route;
 }
 
@@ -103,11 +110,13 @@ refresh_cache(void)
 Route
 route_cache_look_up(const text *tenant)
 {
+	char key[MAX_TENANT_BYTES + 1];
 	Route route;
 
 	refresh_cache();
 	route = read_route(tenant);
-	((CachedRoute *) hash_search(cache, text_to_cstring(tenant), HASH_ENTER, NULL))->route = route;
+	text_to_cstring_buffer(tenant, key, sizeof(key));
+	((CachedRoute *) hash_search(cache, key, HASH_ENTER, NULL))->route = route;
 	return route;
 }
 

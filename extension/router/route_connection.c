@@ -31,12 +31,14 @@
 
 static HTAB *connections;
 static dlist_head by_use = DLIST_STATIC_INIT(by_use); /* the last used comes first */
+static uint64 catalog_changes;
 
 static void
 on_catalog_change(Datum arg, int cache, uint32 hash)
 {
 	dlist_iter each;
 
+	catalog_changes++;
 	dlist_foreach(each, &by_use)
 	{
 		Connection *connection = dlist_container(Connection, by_use, each.cur);
@@ -50,7 +52,7 @@ on_catalog_change(Datum arg, int cache, uint32 hash)
 void
 route_connection_close(Connection *connection)
 {
-	PQclear(connection->rows);
+	PQclear(connection->result);
 	PQfinish(connection->link);
 	ReleaseExternalFD();
 	bms_free(connection->prepared);
@@ -113,7 +115,7 @@ has_room(void)
 }
 
 static void
-reserve_descriptor(void)
+make_room(void)
 {
 	while (!has_room())
 	{
@@ -123,7 +125,6 @@ reserve_descriptor(void)
 							errhint("Raise max_files_per_process.")));
 		route_connection_close(least_used());
 	}
-	ReserveExternalFD();
 }
 
 static Connection *
@@ -144,9 +145,10 @@ start_connection(const ForeignServer *server, TimestampTz now)
 	if (values[0] == NULL || values[0][0] == '\0')
 		return NULL;
 	namestrcpy(&started.cluster, server->servername);
-	reserve_descriptor();
+	make_room();
 	connection = hash_search(connections, &started.cluster, HASH_ENTER, NULL);
 	*connection = started;
+	ReserveExternalFD();
 	dlist_push_head(&by_use, &connection->by_use);
 	connection->link = PQconnectStartParams(keywords, values, true);
 	PQsetNoticeReceiver(connection->link, ignore_notice, NULL);
@@ -159,6 +161,7 @@ route_connection_get(const char *cluster)
 	TimestampTz now = GetCurrentTimestamp();
 	Connection *connection;
 	ForeignServer *server;
+	uint64 changes_before;
 
 	if (connections == NULL)
 	{
@@ -180,6 +183,13 @@ route_connection_get(const char *cluster)
 	}
 	if (connection != NULL)
 		route_connection_close(connection);
+
+	changes_before = catalog_changes;
 	server = GetForeignServerByName(cluster, true);
-	return server != NULL ? start_connection(server, now) : NULL;
+	connection = server != NULL ? start_connection(server, now) : NULL;
+
+	/* The address may have changed while the mapping was read. */
+	if (connection != NULL && catalog_changes != changes_before)
+		connection->expires = 0;
+	return connection;
 }

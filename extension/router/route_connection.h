@@ -26,7 +26,7 @@ typedef struct Connection
 	int64 clock_error;
 	int statement_timeout; /* its own; INT_MAX if it has none */
 	Bitmapset *prepared;   /* numbers of requests, in TopMemoryContext */
-	PGresult *rows;		   /* of the request under way */
+	PGresult *result;	   /* the latest of the request under way, so that no error loses it */
 } Connection;
 
 /* An open connection, or one that has only been started. NULL if the cluster does not exist. */

@@ -11,6 +11,7 @@
 #include "postgres.h"
 
 #include <limits.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include "miscadmin.h"
@@ -135,6 +136,7 @@ complete(Exchange *exchange)
 		PGresult *result;
 		ExecStatusType status;
 
+		CHECK_FOR_INTERRUPTS();
 		while (PQisBusy(link))
 		{
 			int unsent = PQflush(link);
@@ -154,16 +156,18 @@ complete(Exchange *exchange)
 		if (result == NULL)
 			continue; /* between two statements */
 		status = PQresultStatus(result);
-		if (status == PGRES_TUPLES_OK)
+		if (status == PGRES_TUPLES_OK || status == PGRES_FATAL_ERROR)
 		{
-			PQclear(connection->rows);
-			connection->rows = result;
-			exchange->answered++;
-			continue;
+			PQclear(connection->result);
+			connection->result = result;
 		}
-		if (status == PGRES_FATAL_ERROR && exchange->failure == NULL)
+		else
+			PQclear(result);
+
+		if (status == PGRES_TUPLES_OK)
+			exchange->answered++;
+		else if (status == PGRES_FATAL_ERROR && exchange->failure == NULL)
 			keep_error(exchange, result);
-		PQclear(result);
 		if (status == PGRES_PIPELINE_SYNC ||
 			(exchange->failure != NULL && exchange->failure->unreachable))
 			return exchange->failure == NULL;
@@ -200,15 +204,16 @@ greet(Exchange *exchange)
 		return lose_connection(exchange);
 	if (!complete(exchange))
 		return false;
-	if (PQntuples(connection->rows) != 1 || PQnfields(connection->rows) != 3)
+	if (PQntuples(connection->result) != 1 || PQnfields(connection->result) != 3)
 		return give_up(exchange, false, "unexpected answer to the first query");
 
 	heard = GetCurrentTimestamp() / 1000;
-	connection->pooled = atoi(PQgetvalue(connection->rows, 0, 0)) != PQbackendPID(connection->link);
-	connection->clock_lead = strtoi64(PQgetvalue(connection->rows, 0, 1), NULL, 10) - heard;
+	connection->pooled =
+		atoi(PQgetvalue(connection->result, 0, 0)) != PQbackendPID(connection->link);
+	connection->clock_lead = strtoi64(PQgetvalue(connection->result, 0, 1), NULL, 10) - heard;
 	connection->clock_error = heard - asked;
-	if (!parse_int(PQgetvalue(connection->rows, 0, 2), &connection->statement_timeout, GUC_UNIT_MS,
-				   NULL) ||
+	if (!parse_int(PQgetvalue(connection->result, 0, 2), &connection->statement_timeout,
+				   GUC_UNIT_MS, NULL) ||
 		connection->statement_timeout == 0)
 		connection->statement_timeout = INT_MAX;
 	connection->greeted = true;
@@ -302,6 +307,8 @@ converse(Exchange *exchange, const Request *request)
  * Stops a request whose caller was cancelled. libpq's cancel could wait for ever
  * on a silent server, so this hangs up, and waits a moment for the other side to
  * do the same. A pooler does so at once, before its server has noticed.
+ *
+ * This must not raise an error, as waiting on a latch does when descriptors run out.
  */
 static void
 hang_up(const Connection *connection)
@@ -315,9 +322,8 @@ hang_up(const Connection *connection)
 		return;
 	while ((left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline)) > 0)
 	{
-		(void) WaitLatchOrSocket(NULL, WL_SOCKET_READABLE | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-								 descriptor, left, PG_WAIT_EXTENSION);
-		if (recv(descriptor, unread, sizeof(unread), 0) <= 0)
+		if (poll(&(struct pollfd){descriptor, POLLIN}, 1, (int) left) > 0 &&
+			recv(descriptor, unread, sizeof(unread), 0) <= 0)
 			break;
 	}
 	if (connection->pooled)
@@ -361,8 +367,8 @@ route_exchange(const char *cluster, const Request *request, TimestampTz deadline
 
 	if (exchange.failure == NULL)
 	{
-		*rows = connection->rows;
-		connection->rows = NULL;
+		*rows = connection->result;
+		connection->result = NULL;
 	}
 	else if (!can_be_kept(exchange.failure))
 		route_connection_close(connection);

@@ -93,6 +93,12 @@ route_function_describe(const char *name, int count, char *const *names, const O
 	return function;
 }
 
+int
+route_function_columns(const RemoteFunction *function)
+{
+	return function->column_count;
+}
+
 /* Send and receive functions convert to and from the client's encoding, which has no part here. */
 static void
 without_conversion(void (*work)(void *state), void *state)

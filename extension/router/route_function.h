@@ -21,6 +21,8 @@ typedef struct RemoteFunction RemoteFunction;
 extern RemoteFunction *route_function_describe(const char *name, int count, char *const *names,
 											   const Oid *types, Oid same_result_as);
 
+extern int route_function_columns(const RemoteFunction *function);
+
 /* NULL, once the callback has had every row; or what went wrong. */
 extern Failure *route_function_call(RemoteFunction *function, const char *cluster,
 									const Argument *arguments, long milliseconds,

@@ -126,7 +126,7 @@ route(FunctionCallInfo fcinfo, Access access)
 	Rows rows;
 
 	if (fcinfo->flinfo->fn_retset)
-		call_begin_rows(&rows, fcinfo, ANY_COLUMNS);
+		call_begin_rows(&rows, fcinfo, route_function_columns(proxy->remote));
 	tenant = caller_tenant(fcinfo, proxy->tenant_position, access);
 	arguments[count++] = TEXT_ARGUMENT(tenant);
 	for (int i = 0; i < PG_NARGS(); i++)
