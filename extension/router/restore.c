@@ -18,7 +18,7 @@
 
 #include "base/call.h"
 #include "base/name.h"
-#include "base/subtransaction.h"
+#include "router/remote.h"
 #include "tenancy/scope.h"
 #include "transfer/export_source.h"
 
@@ -101,12 +101,10 @@ Datum
 eventloom_routed_restore(PG_FUNCTION_ARGS)
 {
 	static Statement begin = {"SELECT eventloom_router._begin_restore($1)"};
-	static Statement hang_up = {"SELECT eventloom_router._hang_up() IS NULL"};
 	static Statement end = {"SELECT eventloom_router._end_restore($1, $2, $3)"};
 	Restore restore = {call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES)};
 	Oid source = DatumGetObjectId(call_required(fcinfo, 1, "source"));
 	const char *query;
-	ErrorData *error;
 
 	scope_require_access(ACCESS_ADMINISTER);
 	PreventCommandIfReadOnly("restore_tenant()");
@@ -116,13 +114,7 @@ eventloom_routed_restore(PG_FUNCTION_ARGS)
 	restore.header = export_source_verify(query);
 	restore.records = spool(query);
 	restore.database = privileged_value(&begin, ARGUMENTS(TEXT_ARGUMENT(restore.tenant))).value;
-	error = subtransaction_try(converse, &restore);
-
-	HOLD_CANCEL_INTERRUPTS();
-	(void) privileged_value(&hang_up, NULL);
-	RESUME_CANCEL_INTERRUPTS();
-	if (error != NULL)
-		ReThrowError(error);
+	remote_converse(converse, &restore);
 
 	tuplestore_end(restore.records);
 	privileged_value(&end, ARGUMENTS(TEXT_ARGUMENT(restore.tenant), {TEXTOID, restore.database},
