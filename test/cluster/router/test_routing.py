@@ -113,9 +113,11 @@ def test_routed_calls_equal_direct_ones(fleet, placement):
 
 
 def test_the_signatures_are_eventlooms(fleet):
+    """The scope is set with eventloom's own public functions, and only the router has locate."""
     signatures = """SELECT proname, pg_get_function_arguments(oid), pg_get_function_result(oid)
                     FROM pg_proc WHERE pronamespace = %s::regnamespace AND proname !~ '^_'
-                      AND has_function_privilege('eventloom_writer', oid, 'EXECUTE')"""
+                      AND has_function_privilege('eventloom_writer', oid, 'EXECUTE')
+                      AND proname NOT IN ('set_tenant', 'current_tenant', 'locate')"""
     routed = set(fleet.router.execute(signatures, ["eventloom_router"]))
     assert routed == set(fleet.router.execute(signatures, ["eventloom"]))
     assert {name for name, _, _ in routed} == {call[3:].split("(")[0] for call in CALLS}
