@@ -1,4 +1,4 @@
--- Taking a tenant live, which the validator must allow.
+-- Taking a tenant live, or in from another database, which the validator must allow.
 
 CREATE OR REPLACE FUNCTION eventloom._require_valid(refusal text) RETURNS void
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
@@ -27,3 +27,14 @@ END
 $$;
 COMMENT ON FUNCTION eventloom.activate_tenant IS
     'Takes a provisioning or suspended tenant live, unless validate_tenancy reports an error.';
+
+-- The answer to a router that plans a move to this database.
+CREATE OR REPLACE FUNCTION eventloom._offer_to_receive(tenant text, rows_left boolean) RETURNS jsonb
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    fingerprint CONSTANT text := eventloom._move_fingerprint(rows_left);
+BEGIN
+    PERFORM eventloom._require_valid(format('tenant "%s" cannot move there', tenant));
+    RETURN eventloom._move_offer(rows_left, false) || jsonb_build_object('fingerprint', fingerprint);
+END
+$$;

@@ -23,17 +23,6 @@ BEGIN
 END
 $$;
 
--- The answer to a router that plans a move to this database.
-CREATE OR REPLACE FUNCTION eventloom._offer_to_receive(tenant text, rows_left boolean) RETURNS jsonb
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    fingerprint CONSTANT text := eventloom._move_fingerprint(rows_left);
-BEGIN
-    PERFORM eventloom._require_valid(format('tenant "%s" cannot move there', tenant));
-    RETURN eventloom._move_offer(rows_left, false) || jsonb_build_object('fingerprint', fingerprint);
-END
-$$;
-
 -- Removes batches of what an earlier copy left, for a moment. Returns false when nothing is left.
 CREATE OR REPLACE FUNCTION eventloom._clear_copy(tenant text, move_id uuid) RETURNS boolean
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import raises_sqlstate, wait_until
-from harness.fleet import OWNER, as_owner
+from harness.fleet import ADMINISTRATOR, OWNER, as_owner
 
 from .calls import append, notices, state
 from .moving import leftovers, move, phase_of, shards, step, step_to  # noqa: F401
@@ -155,6 +155,33 @@ def test_sequences_pass_the_keys_that_arrive(fleet, neighbours):
     move(fleet)
     run(two, "acme", insert)
     assert len(rows(two, "orders", "acme")) == len(rows(two, "lines", "acme")) == 8
+
+
+def rows_read(db):
+    """Of the tables that grow with a tenant. A connection reports its reads when it ends."""
+    wait_until(lambda: not db.execute("""
+        SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND usename = %s
+          AND backend_type = 'client backend'""", [ADMINISTRATOR]))
+    return db.value("""
+        SELECT sum(seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_all_indexes i
+                                   WHERE i.relid = t.relid))
+        FROM pg_stat_all_tables t WHERE relname IN ('events', 'event_tags', 'orders', 'lines')""")
+
+
+def test_the_pause_reads_none_of_the_tenant_s_rows(fleet, shards):
+    """Their references and their serial keys are looked at before the fence."""
+    one, two = shards
+    migrate(fleet, table("orders", "(tenant text, id serial, PRIMARY KEY (tenant, id))")
+            + table("lines", """(tenant text, id int, PRIMARY KEY (tenant, id),
+                                 FOREIGN KEY (tenant, id) REFERENCES orders)"""))
+    run(one, "acme", """INSERT INTO orders SELECT FROM generate_series(1, 300);
+                        INSERT INTO lines SELECT tenant, id FROM orders""")
+    step_to(fleet, "switching")
+    wait_until(lambda: rows_read(one) >= 1200 and rows_read(two) >= 600)
+    before = rows_read(one) + rows_read(two)
+    while state(two, "acme") != "active":
+        assert step(fleet)
+    assert rows_read(one) + rows_read(two) - before < 30
 
 
 @pytest.mark.parametrize("when", ["before", "during", "deferrable"])

@@ -1,10 +1,11 @@
 """Moving a tenant: under load, between any placements, and interrupted at every step."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import raises_sqlstate, wait_until
+from harness import ROOT, raises_sqlstate, wait_until
 from harness.fleet import Fleet, target_server
 
 from .calls import append, exists, exported, fill, head, notices, state
@@ -15,6 +16,29 @@ pytestmark = pytest.mark.slow
 
 PHASES = ["preparing", "clearing", "publishing", "subscribing", "copying", "catching_up",
           "switching", "activating", "finishing"]
+
+
+def test_the_manual_s_recipe(fleet, shards):
+    one, two = shards
+    manual = (ROOT / "docs/moving-tenants.md").read_text()
+    [block] = re.findall(r"^```sql\n-- as shop_owner\n(.*?)^```$", manual, re.MULTILINE | re.DOTALL)
+    before = exported(one, "acme")
+    for statement in block.splitlines():
+        fleet.admin.execute(statement)
+    assert exported(two, "acme") == before and one.execute("TABLE eventloom.events") == []
+    assert append(fleet.client("acme")) == 301 and leftovers(one, two) == []
+
+
+def test_a_draining_shard_takes_no_move_even_after_reconcile(fleet, shards):
+    one, two = shards
+    fleet.admin.execute("CALL eventloom_router.drain_shard('two')")
+    fleet.admin.execute("SELECT eventloom_router.reconcile()")
+    with raises_sqlstate("LM009", "being drained"):
+        move(fleet, "two")
+    assert phase_of(fleet) is None and state(two, "acme") is None
+    fleet.admin.execute("SELECT eventloom_router.cancel_drain('two')")
+    move(fleet, "two")
+    assert (state(one, "acme"), state(two, "acme")) == ("moved", "active")
 
 
 @pytest.mark.every_version
@@ -258,5 +282,5 @@ def test_the_source_s_password_is_in_no_log_or_message(fleet, shards):
     fleet.admin.execute("SET debug_print_plan = on; SET client_min_messages = log")
     fleet.admin.add_notice_handler(lambda notice: said.append(notice.message_detail or ""))
     fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'two')")
-    log = two.server.log.read_text()
+    log = two.server.log_text()
     assert "_get_ready" in log and "password=" not in log + "".join(said)
