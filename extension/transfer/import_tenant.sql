@@ -132,6 +132,19 @@ BEGIN
 END
 $$;
 
+-- Whether every value of one type, named as by format_type, reads as the same value of another.
+CREATE OR REPLACE FUNCTION eventloom._type_fits(was text, is_now text) RETURNS boolean
+    LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT was = is_now
+        OR array_position(integers, was) < array_position(integers, is_now)
+        OR was ~ '^(text|character varying(\(\d+\))?)$' AND is_now IN ('text', 'character varying')
+        OR old[1] = new[1] AND new[2]::integer - coalesce(new[3]::integer, 0) >= old[2]::integer - coalesce(old[3]::integer, 0)
+           AND coalesce(new[3]::integer >= old[3]::integer, true)
+        OR old[1] = 'numeric' AND is_now = 'numeric'
+    FROM (VALUES ('{smallint, integer, bigint, numeric}'::text[], '^(character varying|numeric)\((\d{1,8})(?:,(\d{1,4}))?\)$'))
+         v (integers, sized), regexp_match(was, sized) old, regexp_match(is_now, sized) new
+$$;
+
 -- Stores row records. A table may have gained columns since the export; they get their defaults.
 CREATE OR REPLACE FUNCTION eventloom._load_rows(tenant text, header jsonb, records jsonb[]) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
@@ -141,6 +154,8 @@ DECLARE
     target record;
     columns name[];
     difference text;
+    key text;
+    detail text;
 BEGIN
     FOR batch IN SELECT r ->> 'table' AS name, header -> 'tables' -> (r ->> 'table') AS described, array_agg(r ->> 'values') AS rows,
                         bool_and(coalesce(starts_with(r ->> 'values', '('), false)) AS sound
@@ -158,7 +173,7 @@ BEGIN
                             ELSE format('its column "%s" is %s, and was %s', c, coalesce(target.shape ->> c, 'missing'),
                                         batch.described -> 'types' ->> c) END)
             INTO difference FROM unnest(columns) c
-            WHERE c = target.tenant_column OR (target.shape -> c = batch.described -> 'types' -> c) IS NOT TRUE;
+            WHERE c = target.tenant_column OR eventloom._type_fits(batch.described -> 'types' ->> c, target.shape ->> c) IS NOT TRUE;
         END IF;
         IF difference IS NOT NULL THEN
             RAISE SQLSTATE 'LM009' USING
@@ -171,7 +186,16 @@ BEGIN
                                 FROM unnest(batch.rows) r);
             columns := target.tenant_column || columns;
         END IF;
-        PERFORM eventloom._write_rows(tenant, target.relation, columns, batch.rows);
+        BEGIN
+            PERFORM eventloom._write_rows(tenant, target.relation, columns, batch.rows);
+        EXCEPTION WHEN data_exception OR integrity_constraint_violation THEN
+            GET STACKED DIAGNOSTICS key = CONSTRAINT_NAME, detail = PG_EXCEPTION_DETAIL;
+            RAISE USING ERRCODE = SQLSTATE, CONSTRAINT = key, DETAIL = detail,
+                MESSAGE = format('the export''s rows of %s cannot be loaded: %s', batch.name, SQLERRM),
+                HINT = CASE WHEN SQLSTATE IN ('23505', '23P01')
+                            THEN 'If the key leaves out the tenant, another tenant may hold the value. Use another database, or free it.'
+                            ELSE 'Give the table the labels, partitions and constraints that it had at the export, and call again.' END;
+        END;
     END LOOP;
 END
 $$;
@@ -219,8 +243,15 @@ BEGIN
     PERFORM eventloom.grant_tenant(tenant, r.oid::regrole) FROM pg_roles r WHERE roles ? r.rolname;
     RETURN QUERY
     SELECT format(CASE WHEN r.oid IS NULL THEN 'role "%s" does not exist here, and gets no grant for tenant "%s"'
-                       ELSE 'role "%s" has a grant for tenant "%s" again' END, n, tenant)
-    FROM jsonb_array_elements_text(roles) n LEFT JOIN pg_roles r ON r.rolname = n WHERE r.oid IS NULL OR replacing AND NOT had ? n;
+                       WHEN replacing THEN 'role "%s" has a grant for tenant "%s" again'
+                       ELSE 'role "%s" gets a grant for tenant "%s" from the export, ' || g.concern END, n, tenant)
+    FROM jsonb_array_elements_text(roles) n LEFT JOIN pg_roles r ON r.rolname = n,
+    LATERAL (SELECT nullif(concat_ws(', ',
+        (SELECT 'though one was revoked from it' FROM eventloom.audit a
+         WHERE a.action = 'revoke_tenant' AND a.detail -> 'role' = to_jsonb(r.oid::regrole) LIMIT 1),
+        (SELECT 'and now has several tenants, so it must name one' FROM eventloom.tenant_grants o
+         WHERE o.role = r.oid AND o.tenant <> tenant LIMIT 1)), '')) g (concern)
+    WHERE r.oid IS NULL OR NOT had ? n AND (replacing OR g.concern IS NOT NULL);
 END
 $$;
 
@@ -255,6 +286,40 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._export_summary(header jsonb) RETURNS jsonb
     LANGUAGE sql IMMUTABLE RETURN header - '{kind, tables, projections}'::text[];
 
+-- Warnings for the handlers whose tables an export with rows does not match. Each is tried on its last 1,000 events.
+CREATE OR REPLACE FUNCTION eventloom._unmatched_models(tenant text, header jsonb) RETURNS text[]
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    exported regclass[] := eventloom._exported_tables(header);
+    warnings text[] := '{}'::text[];
+    model record;
+    tables text;
+BEGIN
+    -- Handlers may append only to an active tenant.
+    PERFORM eventloom._pass_through_state(tenant, 'active');
+    FOR model IN SELECT h.name, h.version, h.types, m.mode, CASE WHEN m.mode IS NULL THEN eventloom._head(tenant) ELSE h.reached END AS up_to
+                 FROM eventloom._handled(tenant) h, eventloom._exported_mode(header, h.name, h.version) m (mode)
+    LOOP
+        SELECT string_agg(t::text, ', ') INTO tables
+        FROM unnest(eventloom._handler_writes(tenant, model.name, model.version, coalesce((
+            SELECT e.tenant_offset FROM eventloom.events e
+            WHERE e.tenant = tenant AND e.tenant_offset <= model.up_to AND coalesce(e.type = ANY (model.types), true)
+            ORDER BY e.tenant_offset DESC OFFSET 1000 LIMIT 1), 0), model.up_to)) t
+        WHERE CASE WHEN model.mode IS NOT NULL THEN t <> ALL (exported)
+                   WHEN t = ANY (exported) THEN EXISTS (SELECT FROM eventloom._row_counts(tenant, ARRAY[t])) END;
+        IF tables IS NOT NULL THEN
+            warnings := warnings || format('projection "%s" version %s writes to %s, %s: rebuild that for tenant "%s"',
+                model.name, model.version, tables,
+                CASE WHEN model.mode IS NULL THEN 'whose exported rows it did not make' ELSE 'which the export lacks' END, tenant);
+        END IF;
+    END LOOP;
+    RAISE SQLSTATE 'P0U00';
+EXCEPTION WHEN SQLSTATE 'P0U00' THEN
+    RETURN warnings;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom._end_import(tenant text, header jsonb) RETURNS bigint
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -271,7 +336,10 @@ BEGIN
     ELSIF head > 0 AND unbuilt IS NOT NULL THEN
         RAISE WARNING 'the export lacks the read models of %: rebuild them for tenant "%"', unbuilt, tenant;
     END IF;
-    FOR warning IN SELECT eventloom._load_grants(tenant, header -> 'grants', replacing => false) LOOP
+    FOR warning IN SELECT unnest(eventloom._unmatched_models(tenant, header)) WHERE head > 0 AND header ? 'tables'
+                   UNION ALL
+                   SELECT eventloom._load_grants(tenant, header -> 'grants', replacing => false)
+    LOOP
         RAISE WARNING '%', warning;
     END LOOP;
     PERFORM eventloom._audit('import_tenant', tenant, eventloom._export_summary(header));

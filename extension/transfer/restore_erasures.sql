@@ -1,8 +1,9 @@
 -- The erasures that a restore repeats. The audit is their record, because it outlasts the log.
 
+-- It reads the detail through the whole row, because a view would bar every change to a column that it names.
 CREATE OR REPLACE VIEW eventloom._erasures WITH (security_invoker) AS
-SELECT a.tenant, (a.detail ->> 'stream') COLLATE "C" AS stream, coalesce((a.detail ->> 'erased_at')::timestamptz, a.acted_at) AS erased_at
-FROM eventloom.audit a WHERE a.action = 'erase_stream' AND a.detail ? 'stream';
+SELECT a.tenant, (d.detail ->> 'stream') COLLATE "C" AS stream, coalesce((d.detail ->> 'erased_at')::timestamptz, a.acted_at) AS erased_at
+FROM eventloom.audit a, LATERAL (SELECT to_jsonb(a) -> 'detail') d (detail) WHERE a.action = 'erase_stream' AND d.detail ? 'stream';
 
 -- Adds erasures that are known from elsewhere: an array of {"stream", "erased_at"}.
 CREATE OR REPLACE FUNCTION eventloom._learn_erasures(tenant text, erasures jsonb) RETURNS void
@@ -59,6 +60,36 @@ CREATE OR REPLACE FUNCTION eventloom._erased_rows(tenant text, header jsonb) RET
     WHERE header -> 'tables' ? t.name AND erased.streams IS NOT NULL
 $$;
 
+-- A row that is older than its table's capture may be in the export without an event. If its stream has been erased
+-- since, this gives the stream one blank event, so that it can be erased again. Returns those streams.
+CREATE OR REPLACE FUNCTION eventloom._open_erased_streams(tenant text, header jsonb, present jsonb) RETURNS text[]
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    head bigint := eventloom._head(tenant);
+    streams text[] := ARRAY(
+        SELECT DISTINCT s FROM eventloom._captured_streams c JOIN eventloom._row_tables t USING (relation),
+        LATERAL (SELECT array_agg(x.stream) FROM eventloom._erasures x
+                 WHERE x.tenant = tenant AND starts_with(x.stream, c.prefix)
+                   AND (x.erased_at >= (header ->> 'exported_at')::timestamptz OR present -> t.name -> 'streams' ? x.stream)
+                   AND NOT EXISTS (SELECT FROM eventloom.events e WHERE (e.tenant, e.stream) = (tenant, x.stream))
+                 HAVING count(*) > 0 AND header -> 'tables' ? t.name) erased (streams),
+        eventloom._select_rows(tenant, t.relation, format('CASE WHEN %1$s = ANY (%2$L::text[]) THEN %1$s END', c.stream, erased.streams)) s
+        WHERE s IS NOT NULL ORDER BY s);
+BEGIN
+    IF streams <> '{}' THEN
+        PERFORM eventloom._pass_through_state(tenant, 'provisioning');
+        PERFORM eventloom._store_records(tenant, ARRAY(
+            SELECT jsonb_build_object('kind', 'event', 'tenant_offset', head + n, 'stream', s, 'stream_version', 1,
+                                      'event_id', gen_random_uuid(), 'type', 'RowUpdated', 'erased', true, 'metadata', '{}'::jsonb,
+                                      'tags', '[]'::jsonb, 'append_id', NULL, 'append_position', 1, 'recorded_at', clock_timestamp())
+            FROM unnest(streams) WITH ORDINALITY list (s, n)));
+        PERFORM eventloom._pass_through_state(tenant, 'active');
+    END IF;
+    RETURN streams;
+END
+$$;
+
 -- Deletes the rows of these streams from a captured table, with all that a deletion sets off, or as a replica would.
 CREATE OR REPLACE FUNCTION eventloom._delete_captured(tenant text, relation regclass, streams text[], quietly boolean) RETURNS bigint
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET session_replication_role = origin SET client_min_messages = error
@@ -68,6 +99,28 @@ BEGIN
     RETURN eventloom._execute_as_owner(relation, tenant, format('DELETE FROM %s WHERE %s AND %s = ANY (%L::text[])',
         eventloom._row_source(relation), eventloom._row_condition(relation),
         (SELECT c.stream FROM eventloom._captured_streams c WHERE c.relation = _delete_captured.relation), streams));
+END
+$$;
+
+-- The same with its cascades. If a foreign key forbids it, the error names the stream.
+CREATE OR REPLACE FUNCTION eventloom._delete_erased(tenant text, relation regclass, streams text[]) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    half integer := cardinality(streams) / 2;
+    key text;
+BEGIN
+    PERFORM eventloom._delete_captured(tenant, relation, streams,
+                                       quietly => NOT EXISTS (SELECT FROM pg_constraint k WHERE k.confrelid = relation));
+EXCEPTION WHEN foreign_key_violation OR restrict_violation THEN
+    IF half > 0 THEN
+        PERFORM eventloom._delete_erased(tenant, relation, streams[:half]), eventloom._delete_erased(tenant, relation, streams[half + 1:]);
+        RETURN;
+    END IF;
+    GET STACKED DIAGNOSTICS key = CONSTRAINT_NAME;
+    RAISE foreign_key_violation USING CONSTRAINT = key, DETAIL = SQLERRM,
+        MESSAGE = format('tenant "%s" cannot be restored: the row of erased stream "%s" must leave %s, and constraint "%s" keeps it',
+                         tenant, streams[1], relation, key),
+        HINT = 'Say what becomes of the rows that refer to it: give the key ON DELETE CASCADE or SET NULL for the restore.';
 END
 $$;
 
@@ -99,8 +152,7 @@ BEGIN
             PERFORM eventloom._write_rows(tenant, captured.relation, captured.columns, rows);
         END IF;
         PERFORM eventloom._make_constraints_immediate();
-        PERFORM eventloom._delete_captured(tenant, captured.relation, ARRAY(SELECT unnest(streams) EXCEPT SELECT unnest(kept)),
-            quietly => NOT EXISTS (SELECT FROM pg_constraint k WHERE k.confrelid = captured.relation));
+        PERFORM eventloom._delete_erased(tenant, captured.relation, ARRAY(SELECT unnest(streams) EXCEPT SELECT unnest(kept)));
     END LOOP;
 END
 $$;

@@ -4,11 +4,6 @@
 -- lacks and runs the handlers over the present log. A table that gets its rows back is a read model. One that gets none
 -- is the application's, and is left alone. Anything else would lose rows or invent them, and is refused.
 
-CREATE OR REPLACE FUNCTION eventloom._run_handler(
-    tenant text, name text, version integer, after bigint, up_to bigint, keep_appends boolean
-) RETURNS void
-    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_run_handler';
-
 -- Takes back what a handler has just appended: the log has its answers to these events already.
 CREATE OR REPLACE FUNCTION eventloom._cut_log(tenant text, head bigint) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
@@ -76,22 +71,120 @@ CREATE OR REPLACE FUNCTION eventloom._rerun_unexported(tenant text, header jsonb
     ORDER BY p.mode DESC, p.name, p.version
 $$;
 
--- The application's tables that this transaction has locked for writing. A rolled-back trial leaves no lock.
-CREATE OR REPLACE FUNCTION eventloom._written_tables() RETURNS regclass[]
+CREATE OR REPLACE FUNCTION eventloom._refuse_writes(tenant text, tables regclass[]) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT ARRAY(SELECT DISTINCT coalesce(pg_partition_root(c.oid), c.oid::regclass)
-                 FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
-                 WHERE l.pid = pg_backend_pid() AND l.mode = 'RowExclusiveLock' AND c.relkind IN ('r', 'p', 'f')
-                   AND c.relpersistence <> 't' AND c.relnamespace NOT IN ('eventloom'::regnamespace, 'pg_catalog'::regnamespace))
+    SELECT eventloom._refuse_restore(tenant,
+               format('a handler writes to %s, whose rows neither the export nor the log can bring back', array_to_string(tables, ', ')),
+               'Protect the table, so that it can be rebuilt. Or drop the projection, restore, and build its tables again.')
+    WHERE tables <> '{}'
 $$;
 
 -- A table that was not emptied would get the effects of old events a second time.
 CREATE OR REPLACE FUNCTION eventloom._require_writes_within(tenant text, writable regclass[]) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT eventloom._refuse_restore(tenant,
-               format('a handler writes to %s, whose rows neither the export nor the log can bring back', string_agg(t::text, ', ')),
-               'Restore an export made with protected_rows => true, or drop the projection.')
-    FROM unnest(eventloom._written_tables()) t WHERE t <> ALL (writable) HAVING count(*) > 0
+    SELECT eventloom._refuse_writes(tenant, ARRAY(SELECT t FROM unnest(eventloom._written_tables()) t WHERE t <> ALL (writable)))
+$$;
+
+-- An export's rows and projections count only together. Returns the header without the projections that write a table
+-- which it lacks, and without the tables that a projection writes which it lacks, so that all of these are rebuilt.
+-- The two logs are taken to be the same up to offset `shared`.
+CREATE OR REPLACE FUNCTION eventloom._usable_header(tenant text, header jsonb, shared bigint) RETURNS jsonb
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    writes jsonb := '{}'::jsonb;  -- by projection, and the start of its trial
+    previous jsonb;
+    model record;
+    is_exported boolean;
+    after bigint;
+    trial text;
+    written regclass[];
+BEGIN
+    WHILE header IS DISTINCT FROM previous LOOP
+        previous := header;
+        FOR model IN SELECT * FROM eventloom._handled(tenant) LOOP
+            is_exported := eventloom._exported_mode(header, model.name, model.version) IS NOT NULL;
+            after := CASE WHEN is_exported THEN shared ELSE 0 END;
+            trial := ROW(model.name, model.version, after)::text;
+            IF NOT writes ? trial THEN
+                writes := writes || jsonb_build_object(
+                    trial, eventloom._handler_writes(tenant, model.name, model.version, after, model.reached)::oid[]);
+            END IF;
+            written := ARRAY(SELECT jsonb_array_elements_text(writes -> trial)::oid);
+            PERFORM eventloom._refuse_writes(tenant, ARRAY(SELECT unnest(written) EXCEPT SELECT h.relation FROM eventloom._row_holders h));
+            IF is_exported AND NOT written <@ eventloom._exported_tables(header) THEN
+                header := jsonb_set(header, '{projections}', to_jsonb(ARRAY(
+                    SELECT p FROM jsonb_array_elements(header -> 'projections') p
+                    WHERE NOT p @> jsonb_build_object('name', model.name, 'version', model.version))));
+            ELSIF NOT is_exported AND header ? 'tables' THEN
+                header := jsonb_set(header, '{tables}',
+                                    (header -> 'tables') - ARRAY(SELECT eventloom._row_table_name(t) FROM unnest(written) t));
+            END IF;
+        END LOOP;
+    END LOOP;
+    RETURN header;
+END
+$$;
+
+-- The same question for the events of the loaded log that _usable_header has not tried. It is too late to rebuild.
+-- `handled` is what _handled gave before the restore.
+CREATE OR REPLACE FUNCTION eventloom._require_matching_models(tenant text, header jsonb, shared bigint, handled jsonb) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    exported regclass[] := eventloom._exported_tables(header);
+    model record;
+    written regclass[];
+    filled text;
+BEGIN
+    FOR model IN SELECT h.name, h.version, h.reached, least(coalesce(was.reached, 0), shared) AS had,
+                        eventloom._exported_mode(header, h.name, h.version) IS NOT NULL AS is_exported,
+                        -- It had not begun at the export, whose rows are those of a version that is gone.
+                        h.reached = 0 AND EXISTS (
+                            SELECT p -> 'version' FROM jsonb_array_elements(header -> 'projections') p WHERE p ->> 'name' = h.name
+                            EXCEPT SELECT to_jsonb(p.version) FROM eventloom.projections p WHERE p.name = h.name) AS took_over
+                 FROM eventloom._handled(tenant) h
+                 LEFT JOIN jsonb_to_recordset(handled) was (name text, version integer, reached bigint) USING (name, version)
+    LOOP
+        IF model.is_exported THEN
+            written := eventloom._handler_writes(tenant, model.name, model.version,
+                                                 least(model.had, model.reached), greatest(model.had, model.reached));
+            PERFORM eventloom._refuse_writes(tenant, ARRAY(SELECT unnest(written) EXCEPT SELECT unnest(exported)));
+        END IF;
+        CONTINUE WHEN exported = '{}' OR model.is_exported AND NOT model.took_over;
+
+        written := eventloom._handler_writes(tenant, model.name, model.version,
+                                             CASE WHEN model.is_exported THEN 0 ELSE model.had END, eventloom._head(tenant));
+        SELECT string_agg(c.relation::text, ', ') INTO filled
+        FROM eventloom._row_counts(tenant, ARRAY(SELECT unnest(written) INTERSECT SELECT unnest(exported))) c;
+        IF filled IS NOT NULL THEN
+            PERFORM eventloom._refuse_restore(tenant,
+                format('projection "%s" version %s would handle events again on top of the exported rows of %s',
+                       model.name, model.version, filled),
+                'Let the projection catch up, and call again. Or drop it, restore, and build its tables again.');
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- Until a handler has had an erasure, its model has rows that the blanked log no longer gives.
+CREATE OR REPLACE FUNCTION eventloom._handle_erasures(tenant text, header jsonb) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    erased bigint := (SELECT max(e.tenant_offset) FROM eventloom.events e WHERE e.tenant = tenant AND e.type = '$erased');
+    model record;
+BEGIN
+    FOR model IN SELECT * FROM eventloom._handled(tenant) h
+                 WHERE h.reached BETWEEN 1 AND erased - 1 AND eventloom._exported_mode(header, h.name, h.version) IS NULL
+    LOOP
+        BEGIN
+            PERFORM eventloom._rerun(tenant, model.name, model.version, model.reached, erased, false);
+            UPDATE eventloom.checkpoints c SET tenant_offset = erased
+            WHERE (c.tenant, c.name, c.version) = (tenant, model.name, model.version);
+        EXCEPTION WHEN SQLSTATE 'LM009' THEN
+            NULL;  -- a paused projection is compared as it stands
+        END;
+    END LOOP;
+END
 $$;
 
 -- Returns the tables to empty, apart from the exported ones. What an interrupted deletion has left goes too.
@@ -105,6 +198,7 @@ DECLARE
     rebuilt jsonb;
     unwritten regclass[];
     difference text;
+    erasures boolean;
 BEGIN
     IF deleted THEN
         RETURN models;
@@ -120,6 +214,8 @@ BEGIN
     -- A handler may read the application's tables, so the last trial has those.
     LOOP
         BEGIN
+            PERFORM eventloom._handle_erasures(tenant, header);
+            SELECT coalesce(jsonb_object_agg(c.relation, c.rows), '{}') INTO present FROM eventloom._row_counts(tenant, models) c;
             PERFORM eventloom._clear_rows(tenant, t) FROM unnest(models || exported) t;
             PERFORM eventloom._rerun_unexported(tenant, header);
             PERFORM eventloom._require_writes_within(tenant, writable || models || exported);
@@ -135,8 +231,13 @@ BEGIN
     SELECT string_agg(format('%s has %s rows of it, and its log gives %s', r.key, coalesce(present -> r.key, '0'), r.value), '; ')
     INTO difference FROM jsonb_each(rebuilt) r WHERE r.value IS DISTINCT FROM present -> r.key;
     IF difference IS NOT NULL THEN
-        PERFORM eventloom._refuse_restore(tenant, 'the export lacks rows that handlers cannot rebuild: ' || difference,
-            'Restore an export made with protected_rows => true. To give up all of the tenant''s rows, delete it first.');
+        erasures := EXISTS (SELECT FROM eventloom.events e WHERE e.tenant = _find_read_models.tenant AND e.type = '$erased');
+        PERFORM eventloom._refuse_restore(tenant,
+            format('the export lacks rows that handlers cannot rebuild%s: %s',
+                   CASE WHEN erasures THEN ', perhaps those that are kept for erased streams' END, difference),
+            concat(CASE WHEN erasures THEN 'Delete the rows of erased streams from those tables, and call again. ' END,
+                   'An export made with protected_rows => true has the tables and projections of its time. '
+                   'To give up all of the tenant''s rows, delete it first.'));
     END IF;
     RETURN models;
 END

@@ -92,7 +92,9 @@ DECLARE
     projections jsonb := eventloom._projection_list();
     writable regclass[] := eventloom._written_tables();
     exported_head bigint := coalesce((header -> 'counts' ->> 'event')::numeric, 0);
-    exported regclass[] := eventloom._exported_tables(header);
+    loaded regclass[] := eventloom._exported_tables(header);
+    exported regclass[];
+    shared record;
     state text;
     has_data boolean;
     models regclass[];
@@ -114,9 +116,22 @@ BEGIN
         END IF;
     END IF;
     PERFORM eventloom._note_erasures(tenant, header ->> 'tenant');
+
+    -- The last event that the export may have too. _end_restore sees whether it has.
+    SELECT e.tenant_offset, e.event_id INTO shared FROM eventloom.events e
+    WHERE e.tenant = tenant AND e.tenant_offset <= exported_head AND e.recorded_at <= (header ->> 'exported_at')::timestamptz
+    ORDER BY e.tenant_offset DESC LIMIT 1;
+    IF state <> 'deleted' THEN
+        header := eventloom._usable_header(tenant, header, coalesce(shared.tenant_offset, 0));
+    END IF;
+    exported := eventloom._exported_tables(header);
     models := eventloom._find_read_models(tenant, header, state = 'deleted', writable);
+    PERFORM eventloom._refuse_writes(tenant, ARRAY(SELECT unnest(loaded) EXCEPT SELECT unnest(models || exported)));
 
     before := jsonb_build_object(
+        'header', header, 'shared', to_jsonb(shared), 'handled', ARRAY(SELECT to_jsonb(h) FROM eventloom._handled(tenant) h),
+        'broken_keys', ARRAY(SELECT k.oid FROM eventloom._inward_keys() k
+                             WHERE CASE WHEN has_data AND NOT k.convalidated THEN eventloom._has_orphans(tenant, k) END),
         'state', state, 'head', eventloom._head(tenant), 'has_data', has_data, 'projections', projections,
         'writable', (writable || models || exported)::oid[],
         'kept', ARRAY(SELECT c.relation::text FROM eventloom._row_counts(tenant,
@@ -195,8 +210,15 @@ DECLARE
     warning text;
     stale text;
     streams text[];
+    superseded regclass[] := ARRAY(SELECT unnest(eventloom._exported_tables(header))
+                                   EXCEPT SELECT unnest(eventloom._exported_tables(before -> 'header')));
+    shared bigint := (SELECT coalesce(max(e.tenant_offset), 0) FROM eventloom.events e
+                      WHERE (e.tenant, e.tenant_offset, e.event_id)
+                            = (tenant, (before -> 'shared' ->> 'tenant_offset')::bigint, (before -> 'shared' ->> 'event_id')::uuid));
 BEGIN
-    PERFORM eventloom._end_load(tenant, header);
+    PERFORM eventloom._end_load(tenant, header || ((before -> 'header') - 'tables'));
+    header := before -> 'header';
+    PERFORM eventloom._clear_rows(tenant, t) FROM unnest(superseded) t;
     SELECT string_agg(d.key, ', ' ORDER BY d.key) INTO stale
     FROM jsonb_each(eventloom._capture_digests(tenant, header)) d WHERE d.value IS DISTINCT FROM before -> 'captures' -> d.key;
     IF stale IS NOT NULL THEN
@@ -205,19 +227,26 @@ BEGIN
     END IF;
     warnings := ARRAY(SELECT eventloom._keep_consumers(tenant, before));
     PERFORM eventloom._pass_through_state(tenant, 'active');
+    PERFORM eventloom._require_matching_models(tenant, header, shared, before -> 'handled');
 
     -- Payloads go first, so that no model is rebuilt from them.
     streams := eventloom._erasures_to_repeat(tenant, (header ->> 'exported_at')::timestamptz);
+    streams := streams || eventloom._open_erased_streams(tenant, header, before -> 'erased');
     PERFORM eventloom._blank_stream(tenant, s) FROM unnest(streams) s;
     PERFORM eventloom._rebuild_read_models(tenant, header, ARRAY(SELECT jsonb_array_elements_text(before -> 'writable')::oid));
     warnings := warnings || ARRAY(SELECT eventloom._repeat_erasures(tenant, header, streams, before -> 'erased'));
     IF before -> 'has_data' = 'true' THEN
         PERFORM eventloom._check_references(tenant), eventloom._require_replaceable(tenant);
+        PERFORM eventloom._check_inward_keys(tenant, ARRAY(SELECT jsonb_array_elements_text(before -> 'broken_keys')::oid));
     END IF;
 
     warnings := warnings || ARRAY(SELECT eventloom._load_grants(tenant, header -> 'grants', state <> 'provisioning'))
         || ARRAY(SELECT format('the export lacks the rows of %s, so tenant "%s" keeps those that it has', string_agg(t, ', '), tenant)
                  FROM jsonb_array_elements_text(before -> 'kept') t HAVING count(*) > 0)
+        || ARRAY(SELECT format('the handlers of %s have changed since the export, so tenant "%s" gets those rows from its log',
+                               array_to_string(superseded, ', '), tenant) WHERE superseded <> '{}')
+        || ARRAY(SELECT format('tenant "%s" was restored from an export of tenant "%s"', tenant, header ->> 'tenant')
+                 WHERE header ->> 'tenant' <> tenant)
         || ARRAY(SELECT format('tenant "%s" is provisioning: activate it where it is to go live', tenant) WHERE state = 'provisioning');
     IF before ->> 'state' = 'deleted' THEN
         -- The decision that deleted it has been carried out. One to retain it, or a hold, still stands.

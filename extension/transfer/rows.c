@@ -285,21 +285,22 @@ eventloom_select_rows(PG_FUNCTION_ARGS)
 								 rows.source, rows.condition));
 }
 
-/* _probe_rows(tenant, relation, keys, other, probe) */
+/* _probe_rows(tenant, relation, keys, other, probe), and _compare_rows, which is STABLE */
 Datum
 eventloom_probe_rows(PG_FUNCTION_ARGS)
 {
 	TenantRows rows = open_rows(fcinfo, 1, AccessShareLock);
 	TenantRows other = open_rows(fcinfo, 3, AccessShareLock);
 	Tuplestorestate *keys = tuplestore_begin_heap(false, false, work_mem);
+	bool stable = func_volatile(fcinfo->flinfo->fn_oid) != PROVOLATILE_VOLATILE;
 	CachedPlanSource *source;
 	bool found;
 
 	SPI_connect();
 	source = linitial(SPI_plan_get_plan_sources(
-		read_as_owner(&rows, TextDatumGetCString(call_required(fcinfo, 2, "keys")), false, keys)));
+		read_as_owner(&rows, TextDatumGetCString(call_required(fcinfo, 2, "keys")), stable, keys)));
 	offer_tuples("keys", source->resultDesc, keys);
-	read_as_owner(&other, TextDatumGetCString(call_required(fcinfo, 4, "probe")), false, NULL);
+	read_as_owner(&other, TextDatumGetCString(call_required(fcinfo, 4, "probe")), stable, NULL);
 	found = SPI_processed > 0;
 	SPI_finish();
 

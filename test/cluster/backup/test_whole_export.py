@@ -24,7 +24,8 @@ def test_a_copy_under_another_name_has_everything(shop):
     load(shop, name)
     assert contents(shop.db, name) == contents(shop.db, "acme")
     assert all(rows for table, rows in contents(shop.db, name).items() if "snap" not in table)
-    assert shop.warnings == [] and shop.state(name) == "provisioning"
+    assert len(shop.warnings) == 1 and "now has several tenants" in shop.warnings[0]
+    assert shop.state(name) == "provisioning"
 
 
 def test_without_options_it_is_format_1(shop):
