@@ -75,7 +75,7 @@ CREATE OR REPLACE FUNCTION eventloom._refuse_writes(tenant text, tables regclass
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT eventloom._refuse_restore(tenant,
                format('a handler writes to %s, whose rows neither the export nor the log can bring back', array_to_string(tables, ', ')),
-               'Protect the table, so that it can be rebuilt. Or drop the projection, restore, and build its tables again.')
+               'If the table is unprotected, protect it, so that it can be rebuilt. Or drop the projection, restore, and build its tables again.')
     WHERE tables <> '{}'
 $$;
 
