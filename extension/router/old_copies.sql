@@ -82,12 +82,16 @@ BEGIN
             HINT = 'Wait for a hold to end, or make a new decision.';
     END IF;
 
+    PERFORM eventloom_router._end_leftovers(c)
+    FROM unnest(copies) c WHERE c.database = copy.database AND (c.replicating OR c.phase IN ('receiving', 'ready'));
+    -- A source that gave the move up may still have its slot, which would hold WAL now that nothing reads it.
+    PERFORM eventloom_router._end_leftovers(c)
+    FROM unnest(copies) c WHERE c.database = placement.database AND c.replicating AND c.phase = 'kept';
+
     IF copy.dedicated_to IS NOT NULL THEN
         PERFORM eventloom_router._drop_database(copy.database);
         RAISE NOTICE 'dropped database "%"', copy.database;
     ELSIF EXISTS (SELECT FROM unnest(copies) c WHERE c.database = copy.database) THEN
-        PERFORM eventloom_router._end_leftovers(c)
-        FROM unnest(copies) c WHERE c.database = copy.database AND (c.replicating OR c.phase IN ('receiving', 'ready'));
         SELECT q::boolean INTO more FROM eventloom_router._query(copy.database, format(
             'SELECT CASE state WHEN ''deleted'' THEN eventloom._delete_batch(tenant)
                                WHEN ''moved'' THEN eventloom._discard_batch(tenant, true) END

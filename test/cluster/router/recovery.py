@@ -1,9 +1,14 @@
 """Losing a routing database and getting it back, as docs/router-recovery.md does."""
 
-from harness import wait_until
+import re
+
+from harness import ROOT, Database, wait_until
 from harness.fleet import Fleet
 
 from .calls import append, fill
+
+MANUAL = (ROOT / "docs/router-recovery.md").read_text()
+BACKUP, RESTORE = re.findall(r"^```sh\n(.*?)^```$", MANUAL, re.MULTILINE | re.DOTALL)
 
 RECORDS = ["databases", "placements", "old_copies", "migrations"]
 LEFTOVERS = """SELECT (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())
@@ -31,17 +36,29 @@ def populate(fleet):
     return one, two
 
 
-def step_to(fleet, shard, wanted):
+def step_to(fleet, shard, wanted, server=None):
     """Begin to move acme, and stop at a phase."""
-    call(fleet, f"_begin_move('acme', '{shard}', NULL, false)")
+    fleet.admin.execute("SELECT eventloom_router._begin_move('acme', %s, %s, false)",
+                        [shard, server])
     wait_until(lambda: fleet.router.value("SELECT phase FROM eventloom_router.moves") == wanted
                or not call(fleet, "_move_step('acme')"))
 
 
+def dump_file(fleet):
+    return fleet.router.server.directory / f"{fleet.router.name}.dump"
+
+
+def run_commands(fleet, block):
+    """Run a shell block of the manual, with this fleet's names."""
+    for line in block.splitlines():
+        fleet.router.server.run(*[
+            word.replace("router", fleet.router.name) if word.endswith("router")
+            else word.replace("router.dump", str(dump_file(fleet))) for word in line.split()])
+
+
 def dump(fleet):
-    path = fleet.router.server.directory / f"{fleet.router.name}.dump"
-    fleet.router.server.run("pg_dump", "-Fc", "-f", path, fleet.router.name)
-    return path.read_bytes()
+    run_commands(fleet, BACKUP)
+    return dump_file(fleet).read_bytes()
 
 
 def lose(fleet):
@@ -52,10 +69,11 @@ def lose(fleet):
 
 
 def restore(fleet, dumped):
-    lose(fleet)
-    path = fleet.router.server.directory / f"{fleet.router.name}.dump"
-    path.write_bytes(dumped)
-    fleet.router.server.run("pg_restore", "--exit-on-error", "-d", fleet.router.name, path)
+    fleet.router.drop()
+    dump_file(fleet).write_bytes(dumped)
+    run_commands(fleet, RESTORE)
+    fleet.router = Database(fleet.router.server, fleet.router.name)
+    fleet.admin = fleet.router.connect(fleet.admin_role)
 
 
 def start_afresh(fleet):

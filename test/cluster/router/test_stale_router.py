@@ -6,7 +6,8 @@ from harness import raises_sqlstate
 from harness.fleet import Fleet
 
 from .calls import exists, fill, notices, state
-from .recovery import call, dump, heads, populate, reconcile, restore, start_afresh
+from .recovery import (LEFTOVERS, call, dump, heads, populate, reconcile, restore, start_afresh,
+                       step_to)
 
 pytestmark = pytest.mark.slow
 
@@ -31,8 +32,12 @@ def test_the_live_database_is_not_an_old_copy(fleet):
     own = fleet.database_of("acme")
     heads(fleet, "acme")
 
-    # What abort_move of 0.1.0 made of that dump.
     restore(fleet, during)
+    with raises_sqlstate("LM009", "cannot be aborted"):
+        call(fleet, "abort_move('acme')")
+    call(fleet, "CALL delete_old_copies('acme')")
+
+    # What abort_move of 0.1.0 made of that dump.
     fleet.router.execute("""WITH m AS (DELETE FROM eventloom_router.moves RETURNING tenant, target)
                             INSERT INTO eventloom_router.old_copies TABLE m""")
     with raises_sqlstate("LM009", "it is the live one"):
@@ -48,6 +53,27 @@ def test_the_live_database_is_not_an_old_copy(fleet):
     reconcile(fleet)
     call(fleet, "CALL delete_old_copies('acme')")
     assert (events(one), heads(fleet, "acme", "other")) == (0, [102, 101])
+
+
+@pytest.mark.parametrize("shard, host", [("two", None), (None, "west")])
+def test_a_copy_that_is_being_filled_goes_only_after_its_replication(fleet, shard, host):
+    one, _ = populate(fleet)
+    step_to(fleet, shard, "catching_up", host)
+    [(name, move)] = fleet.router.execute("""
+        WITH m AS (DELETE FROM eventloom_router.moves RETURNING *),
+             o AS (INSERT INTO eventloom_router.old_copies SELECT tenant, target FROM m)
+        SELECT target, move_id FROM m""")
+    target = fleet.database(name)
+    with raises_sqlstate("LM009", "being moved there"):
+        call(fleet, "CALL delete_old_copies('acme')")
+
+    # An abort that got no further than the source's record.
+    one.execute("SELECT eventloom._keep_tenant('acme', %s)", [move])
+    assert one.value(LEFTOVERS) and target.value(LEFTOVERS) and events(target) == 100
+    call(fleet, "CALL delete_old_copies('acme')")
+    assert (events(target), target.value(LEFTOVERS)) == (0, 0) if shard else not exists(target)
+    assert (one.value(LEFTOVERS), reconcile(fleet)) == (0, set())
+    assert heads(fleet, "acme", "other") == [101, 101]
 
 
 def test_the_only_copy_is_kept_and_can_be_opened(fleet):
@@ -204,6 +230,13 @@ def test_administration_is_audited_and_warns_in_a_transaction(fleet):
         with fleet.admin.transaction(force_rollback=True):
             call(fleet, irreversible)
         assert warnings == [irreversible.partition("(")[0] + " cannot be rolled back"]
+
+    with fleet.router.connect() as superuser:
+        warnings = notices(superuser)
+        with superuser.transaction(force_rollback=True):
+            superuser.execute("SELECT eventloom_router.migrate('forgotten', 'SELECT')")
+    assert warnings == ["migrate cannot be rolled back"]
+    assert ("migration", "forgotten", "added") in reconcile(fleet)
 
 
 def test_a_new_database_has_the_encoding_of_the_fleet(fleet):
