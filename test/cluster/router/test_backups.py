@@ -11,8 +11,6 @@ from harness.memory import memory_growth
 
 from . import recovery
 
-pytestmark = pytest.mark.slow
-
 SCHEMA = """CREATE TABLE public.notes (tenant text, body text);
             SELECT eventloom.protect_table('public.notes')"""
 RESTORE = "CALL eventloom_router.restore_tenant('acme', 'backup')"
@@ -72,6 +70,7 @@ def test_a_round_trip_with_the_router_s_grants_and_audit(fleet, shard):
     assert len(warnings) == 2 and "restore_tenant" in warnings[1]
 
 
+@pytest.mark.slow
 def test_a_refusal_changes_nothing_and_leaves_no_connection(fleet, shard):
     export(fleet)
     append(fleet, "acme", "ann")
@@ -91,6 +90,7 @@ def test_a_refusal_changes_nothing_and_leaves_no_connection(fleet, shard):
     assert contents(shard, "acme") == before
 
 
+@pytest.mark.slow
 def test_a_moving_tenant_and_a_shard_without_the_procedure_are_refused(fleet, shard):
     export(fleet)
     fleet.router.execute("INSERT INTO eventloom_router.moves VALUES ('acme', 'one', 'two')")
@@ -104,6 +104,7 @@ def test_a_moving_tenant_and_a_shard_without_the_procedure_are_refused(fleet, sh
     assert fleet.admin.execute("SELECT eventloom_router.export_tenant('acme', false)").rowcount == 4
 
 
+@pytest.mark.slow
 def test_a_deleted_tenant_comes_back_without_what_was_erased(fleet, shard):
     export(fleet)
     fleet.admin.execute("SELECT eventloom_router.erase_stream('acme', 'ann', 'asked')")
@@ -116,6 +117,7 @@ def test_a_deleted_tenant_comes_back_without_what_was_erased(fleet, shard):
     append(fleet, "acme", "bob")
 
 
+@pytest.mark.slow
 def test_a_tenant_that_the_fleet_never_had(fleet, shard):
     export(fleet)
     fleet.admin.execute(RESTORE.replace("acme", "copy"))
@@ -124,6 +126,7 @@ def test_a_tenant_that_the_fleet_never_had(fleet, shard):
     append(fleet, "copy", "ann")
 
 
+@pytest.mark.slow
 def test_an_erasure_on_the_old_shard_is_repeated_after_a_move(fleet, shard):
     export(fleet)
     shard.execute("SELECT eventloom.erase_stream('acme', 'ann', 'asked')")
@@ -139,6 +142,7 @@ def test_an_erasure_on_the_old_shard_is_repeated_after_a_move(fleet, shard):
     assert fleet.database_of("acme").name == target.name and erased(target) == [("acme", "ann")]
 
 
+@pytest.mark.slow
 def test_an_old_router_restores_no_second_copy(fleet, shard):
     export(fleet)
     shard.execute("SELECT eventloom.erase_stream('acme', 'ann', 'asked')")
@@ -159,6 +163,7 @@ def test_an_old_router_restores_no_second_copy(fleet, shard):
         fleet.admin.execute(RESTORE.replace("acme", "copy"))
 
 
+@pytest.mark.slow
 def test_the_router_s_memory_does_not_grow_with_the_export(fleet, shard):
     """It is 40 MB."""
     shard.execute("INSERT INTO notes SELECT 'acme', repeat('x', 10000) "

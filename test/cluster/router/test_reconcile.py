@@ -11,8 +11,6 @@ from .calls import exists, fill, state
 from .recovery import (LEFTOVERS, call, dump, heads, lose, populate, reconcile, records, restore,
                        start_afresh, step_to)
 
-pytestmark = pytest.mark.slow
-
 
 def migrate(fleet, name, columns="", protect=False):
     return fleet.router.execute(
@@ -27,6 +25,16 @@ def delete(fleet, tenant):
     call(fleet, f"CALL delete_tenant('{tenant}')")
 
 
+def test_a_lost_router_finds_its_tenants(fleet):
+    fleet.add_shard("one", "east")
+    fleet.create_tenant("acme")
+    truth = records(fleet)
+    start_afresh(fleet)
+    assert {("database", "one", "added"), ("placement", "acme", "added")} < reconcile(fleet)
+    assert (records(fleet), reconcile(fleet), heads(fleet, "acme")) == (truth, set(), [1])
+
+
+@pytest.mark.slow
 def test_an_old_dump_and_an_empty_router_are_brought_up_to_date(fleet):
     migrate(fleet, "zebra")
     populate(fleet)
@@ -63,6 +71,7 @@ def test_an_old_dump_and_an_empty_router_are_brought_up_to_date(fleet):
         fleet.create_tenant("gone")
 
 
+@pytest.mark.slow
 def test_nothing_changes_that_depends_on_a_silent_server(fleet):
     populate(fleet)
     before = dump(fleet)
@@ -76,6 +85,7 @@ def test_nothing_changes_that_depends_on_a_silent_server(fleet):
         server.start()
 
 
+@pytest.mark.slow
 def test_the_operator_chooses_between_two_live_copies(fleet):
     one, two = populate(fleet)
     two.execute("SELECT eventloom.create_tenant('acme')")
@@ -93,6 +103,7 @@ def test_the_operator_chooses_between_two_live_copies(fleet):
     assert heads(fleet, "acme", "other") == [201, 101]
 
 
+@pytest.mark.slow
 def test_a_move_is_found_again_at_each_step(fleet):
     migrate(fleet, "notes", "tenant text, body text", protect=True)
     shards = populate(fleet)
@@ -110,6 +121,7 @@ def test_a_move_is_found_again_at_each_step(fleet):
         assert [shard.value(LEFTOVERS) for shard in shards] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_dump_from_the_middle_of_a_move_that_has_ended(fleet):
     shards = populate(fleet)
     for ending, home in (("abort_move('acme')", "one"), ("CALL move_tenant('acme')", "two")):
@@ -125,6 +137,7 @@ def test_a_dump_from_the_middle_of_a_move_that_has_ended(fleet):
 
 
 @pytest.mark.parametrize("restored", [False, True])
+@pytest.mark.slow
 def test_beside_a_running_move(fleet, restored):
     one, _ = populate(fleet)
     before = dump(fleet)
@@ -143,6 +156,7 @@ def test_beside_a_running_move(fleet, restored):
     assert heads(fleet, "acme", "other") == [101, 101]
 
 
+@pytest.mark.slow
 def test_an_interrupted_deletion_is_found(fleet):
     populate(fleet)
     call(fleet, "CALL move_tenant('acme', server => 'west')")
@@ -158,6 +172,7 @@ def test_an_interrupted_deletion_is_found(fleet):
                                          ) == [("other",)]
 
 
+@pytest.mark.slow
 def test_the_databases_of_the_first_release_are_found(fleet, make_server, git_history):
     home = make_server(installation=release.install_release())
     old = Fleet(home, **fleet.targets)

@@ -4,16 +4,15 @@ import re
 
 import pytest
 
-from harness import ROOT, Database, raises_sqlstate
-from harness.fleet import Fleet
+from harness import Database, raises_sqlstate
+from harness.fleet import Fleet, target_server
 
-from .calls import notices, state
-from .recovery import LEFTOVERS, call, heads, populate, reconcile, step_to
+from .calls import append, notices, state
+from .recovery import LEFTOVERS, MANUAL, call, heads, populate, reconcile, step_to
 
 pytestmark = pytest.mark.slow
 
-BLOCKS = re.findall(r"^```sql\n-- as shop_owner\n(.*?)^```$",
-                    (ROOT / "docs/router-recovery.md").read_text(), re.MULTILINE | re.DOTALL)
+BLOCKS = re.findall(r"^```sql\n-- as shop_owner\n(.*?)^```$", MANUAL, re.MULTILINE | re.DOTALL)
 
 
 def recipe(words):
@@ -73,6 +72,25 @@ def test_a_standby_that_lags_is_promoted(fleet, make_server):
     with raises_sqlstate("LM009", "retain"):
         call(routed, "CALL delete_old_copies('acme')")
     assert [shard.value(LEFTOVERS) for shard in (one, two)] == [0, 0]
+
+
+def test_a_server_that_holds_tenants_fails_over(fleet):
+    with target_server() as north:
+        fleet.add_server("north", north)
+        fleet.add_shard("one", "north")
+        fleet.create_tenant("other")
+        fleet.provision_tenant("acme", "north")
+        client = fleet.client("acme")
+        assert (append(client), heads(fleet, "other")) == (1, [1])
+        standby = north.standby()
+        north.wait_for_replay(standby)
+        north.kill()
+        standby.promote()
+        assert reconcile(fleet) == {("server", "north", "unreachable")}
+
+        fleet.router.execute(f"""ALTER SERVER north OPTIONS (SET port '{standby.port}');
+                                 SELECT eventloom_router.add_server('north', 20, 4)""")
+        assert (append(client), heads(fleet, "other"), reconcile(fleet)) == (2, [2], set())
 
 
 def test_a_router_of_another_name_is_told_its_fleet(fleet):
