@@ -22,21 +22,22 @@ CALL eventloom_router.provision_tenant('initech', 'west');
 SELECT tenant, stream, tenant_offset
 FROM eventloom_router.append(eventloom.set_tenant('acme'), 'order-1', 'no_stream', 'place-1', '{"type": "OrderPlaced"}');
 
--- One migration reaches every database, and those that are created later. It starts as a superuser.
--- A handler runs as the role that registered it, and only an ordinary role is confined to the tenant.
-SELECT tenant, database, outcome FROM eventloom_router.migrate('orders', $$
+-- One migration reaches every database, and those that are created later. Without a role it runs as a superuser.
+SELECT tenant, database, outcome FROM eventloom_router.migrate('owner', $$
     GRANT eventloom_admin TO shop_owner;
-    GRANT CREATE ON SCHEMA public TO shop_owner;
-    SET LOCAL ROLE shop_owner;
+    GRANT CREATE ON SCHEMA public TO shop_owner$$);
+
+-- A handler runs as the role that registered it, and only an ordinary role is confined to the tenant.
+SELECT tenant, database, outcome FROM eventloom_router.migrate('orders', role => 'shop_owner', statements => $$
     CREATE TABLE orders (tenant text, id text, PRIMARY KEY (tenant, id));
     SELECT eventloom.protect_table('orders');
     CREATE FUNCTION add_order(e eventloom.envelope) RETURNS void
         BEGIN ATOMIC INSERT INTO orders VALUES (e.tenant, e.stream); END;
     SELECT eventloom.create_projection('orders', 1, 'add_order', types => '{OrderPlaced}')$$);
 
--- acme moves to a database of its own. Its writers need not stop.
+-- acme moves to a database of its own. Its writers need not stop, and its read models go with it.
 CALL eventloom_router.move_tenant('acme', server => 'west');
-SELECT tenant, server, dbname FROM eventloom_router.placements JOIN eventloom_router.databases USING (database) ORDER BY 1;
+SELECT server, dbname FROM eventloom_router.locate('acme');
 
 -- Its append ids moved with it: this retry returns the original event.
 SELECT tenant_offset, was_idempotent_replay

@@ -17,7 +17,7 @@ EVENT = """'{"type": "A", "data": {"text": "q\\" é"}, "tags": ["t"]}'"""
 # Each takes a new stream's name, and appends one event.
 APPENDS = [
     f"append(%(s)s, 'no_stream', %(s)s::text, {EVENT})",
-    f"append('acme', %(s)s, 1, NULL::text, {EVENT})",
+    f"append(eventloom.current_tenant(), %(s)s, 1, NULL::text, {EVENT})",
     f"""append_if(%(s)s, '{{"query": [{{"tags": ["unused"]}}]}}', NULL::text, {EVENT})""",
     f"""append_many(NULL::text, jsonb_build_array(jsonb_build_object(
             'stream', %(s)s::text, 'expected', 3, 'events', {EVENT}::jsonb)))""",
@@ -45,16 +45,16 @@ def targets(git_history):
         assert behind.take_faults() + ahead.take_faults() == []
 
 
-def make_fleet(home, targets):
-    """The tenant acme is on the first of three shards, which are named after what they run."""
+def make_fleet(home, targets, shard="old_files"):
+    """The tenant acme is on one of three shards, which are named after what they run."""
     fleet = Fleet(home, **targets)
     fleet.router.execute("SELECT eventloom_router.migrate('mailer', %s)", [MAILER])
     shards = [fleet.add_shard("old_files", "behind"), targets["ahead"].create_database(),
               fleet.add_shard("new_schema", "ahead")]
     fleet.admin.execute("SELECT eventloom_router.add_shard('old_schema', 'ahead', %s)",
                         [shards[1].name])
-    assert [version(shard) == release.VERSION for shard in shards] == [True, True, False]
-    fleet.create_tenant("acme", "old_files")
+    assert [version(db) == release.VERSION for db in shards] == [True, True, False]
+    fleet.create_tenant("acme", shard)
     return fleet
 
 
@@ -67,7 +67,7 @@ def routed(conn, call, arguments=None):
     return conn.execute(f"SELECT * FROM eventloom_router.{call}", arguments).fetchall()
 
 
-def check_routed_calls(fleet, conn):
+def check_routed_calls(fleet, conn, tenant="acme"):
     """Every routed function, against the same call made directly in the tenant's database."""
     [(head,)] = routed(conn, "head_offset()")
     stream = {"s": f"s{head}"}
@@ -80,23 +80,23 @@ def check_routed_calls(fleet, conn):
     with raises_sqlstate("LM006"):
         routed(conn, f"append(%(s)s, 'any', NULL::text, {EVENT})", stream)
 
-    with fleet.database_of("acme").connect(options="-c eventloom.tenant=acme") as direct:
+    with fleet.database_of(tenant).connect(options=f"-c eventloom.tenant={tenant}") as direct:
         for call in READS:
             expected = direct.execute(f"SELECT * FROM eventloom.{call}").fetchall()
             assert expected and routed(conn, call) == expected, call
 
 
-def check_administration(fleet, conn):
-    routed(fleet.admin, "suspend_tenant('acme')")
+def check_administration(fleet, conn, tenant="acme"):
+    routed(fleet.admin, "suspend_tenant(%s)", [tenant])
     with raises_sqlstate("LM005"):
         routed(conn, APPENDS[0], {"s": "refused"})
-    routed(fleet.admin, "activate_tenant('acme')")
+    routed(fleet.admin, "activate_tenant(%s)", [tenant])
     [(head,)] = routed(conn, "head_offset()")
     secret = {"s": f"secret-{head}"}
     routed(conn, APPENDS[0], secret)
-    routed(fleet.admin, "erase_stream('acme', %(s)s, 'asked to')", secret)
+    routed(fleet.admin, "erase_stream(%s, %s, 'asked to')", [tenant, secret["s"]])
     assert routed(conn, "read_stream(%(s)s)", secret)[0][6] is None
-    exported = [record["kind"] for (record,) in routed(fleet.admin, "export_tenant('acme')")]
+    exported = [record["kind"] for (record,) in routed(fleet.admin, "export_tenant(%s)", [tenant])]
     assert [(exported.count("event"),)] == routed(conn, "head_offset()")
 
 
@@ -107,16 +107,19 @@ def move(fleet, conn, shard):
     fleet.admin.execute("CALL eventloom_router.delete_old_copies('acme')")
     assert fleet.database_of("acme").name == fleet.database(shard).name
     assert [routed(conn, call) for call in READS] == before
-    assert source.value("SELECT count(*) FROM eventloom.events") == 0
+    assert source.value("SELECT count(*) FROM eventloom.events WHERE tenant = 'acme'") == 0
 
 
-# For each state of the router, the shards that the tenant visits. It starts on old_files.
-ROUTES = {"old files": ["new_schema", "old_files"],
-          "old schema": ["new_schema", "old_schema", "old_files"],
-          "updated": ["new_schema", "old_schema", "new_schema", "old_files"]}
+def refuse_move(fleet, conn, shard):
+    source = fleet.database_of("acme")
+    with raises_sqlstate("55000"):
+        fleet.admin.execute("CALL eventloom_router.move_tenant('acme', %s)", [shard])
+    routed(fleet.admin, "abort_move('acme')")
+    assert fleet.database_of("acme").name == source.name
+    check_routed_calls(fleet, conn)
 
 
-@pytest.mark.parametrize("router", ROUTES)
+@pytest.mark.parametrize("router", ["old files", "old schema", "updated"])
 def test_calls_administration_and_moves(router, old_server, targets):
     fleet = make_fleet(old_server, targets)
     if router != "old files":
@@ -125,17 +128,69 @@ def test_calls_administration_and_moves(router, old_server, targets):
         update(fleet.router)
         update(fleet.router, "eventloom_router")
 
+    for shard, tenant in {"old_files": "acme", "old_schema": "b", "new_schema": "c"}.items():
+        if tenant != "acme":
+            # Putting one more shard in use needs a report.
+            routed(fleet.admin, "shard_readiness('old_files', 3)")
+            fleet.create_tenant(tenant, shard)
+        check_routed_calls(fleet, fleet.client(tenant), tenant)
+        check_administration(fleet, fleet.client(tenant), tenant)
+
+    # A move needs one version of the schema in the router and in both databases.
     conn = fleet.client("acme")
-    check_routed_calls(fleet, conn)
-    for shard in ROUTES[router]:
-        move(fleet, conn, shard)
+    refuse_move(fleet, conn, "new_schema")
+    if router == "updated":
+        refuse_move(fleet, conn, "old_schema")
+    else:
+        move(fleet, conn, "old_schema")
         check_routed_calls(fleet, conn)
-        check_administration(fleet, conn)
 
     for server in targets:
         dedicated = fleet.provision_tenant(f"on-{server}", server)
         routed(fleet.client(f"on-{server}"), APPENDS[0], {"s": "s"})
         assert dedicated.value("SELECT count(*) FROM eventloom.events") == 1
+
+
+@pytest.mark.parametrize("phase", ["snapshots", "switching", "activating"])
+def test_a_move_that_the_release_left_unfinished(phase, old_server, targets):
+    """It is aborted before the shards are updated, or resumed after that."""
+    fleet = make_fleet(old_server, targets, "old_schema")
+    target = targets["ahead"].create_database()
+    fleet.admin.execute("SELECT eventloom_router.add_shard('target', 'ahead', %s)", [target.name])
+    fleet.create_tenant("globex", "old_schema")
+    before = {}
+    for tenant in ("acme", "globex"):
+        conn = fleet.client(tenant)
+        check_routed_calls(fleet, conn, tenant)
+        before[tenant] = [routed(conn, call) for call in READS]
+        routed(fleet.admin, "shard_readiness('old_schema', 2)")
+        routed(fleet.admin, "_begin_move(%s, 'target', NULL, false)", [tenant])
+        while fleet.router.value("SELECT phase FROM eventloom_router.moves WHERE tenant = %s",
+                                 [tenant]) != phase:
+            routed(fleet.admin, "_move_step(%s)", [tenant])
+
+    install_new_files(fleet)
+    update(fleet.router)
+    update(fleet.router, "eventloom_router")
+    if phase == "activating":
+        with raises_sqlstate("LM009", "has switched"):
+            routed(fleet.admin, "abort_move('acme')")
+        fleet.admin.execute("CALL eventloom_router.move_tenant('acme')")
+    else:
+        routed(fleet.admin, "abort_move('acme')")
+    update(fleet.database("old_schema"))
+    update(target)
+    fleet.admin.execute("CALL eventloom_router.move_tenant('globex')")
+
+    homes = {"acme": "target" if phase == "activating" else "old_schema", "globex": "target"}
+    for tenant, home in homes.items():
+        fleet.admin.execute("CALL eventloom_router.delete_old_copies(%s)", [tenant])
+        conn = fleet.client(tenant)
+        assert [routed(conn, call) for call in READS] == before[tenant]
+        check_routed_calls(fleet, conn, tenant)
+        assert [shard for shard in ("old_schema", "target") if fleet.database(shard).value(
+            "SELECT count(*) FROM eventloom.events WHERE tenant = %s", [tenant])] == [home]
+    assert fleet.router.execute("TABLE eventloom_router.moves") == []
 
 
 def test_a_router_and_its_shards_are_updated_under_an_open_session(old_server, targets):
@@ -174,7 +229,7 @@ def test_a_router_and_its_shards_are_updated_under_an_open_session(old_server, t
 
 
 def test_a_dump_of_the_release_s_router_is_restored(old_server, targets):
-    fleet = make_fleet(old_server, targets)
+    fleet = make_fleet(old_server, targets, "old_schema")
     check_routed_calls(fleet, fleet.client("acme"))
     dump = old_server.run("pg_dump", fleet.router.name).stdout
     release.install_checkout_over(old_server.installation)
@@ -183,6 +238,7 @@ def test_a_dump_of_the_release_s_router_is_restored(old_server, targets):
     assert version(fleet.router, "eventloom_router") != release.VERSION
     fleet.admin, conn = fleet.router.connect(fleet.admin_role), fleet.client("acme")
     check_routed_calls(fleet, conn)
+    update(fleet.database("old_schema"))
     move(fleet, conn, "new_schema")
 
 
@@ -192,10 +248,9 @@ def declare_protocols(shard, protocols):
 
 
 def test_a_shard_with_no_protocol_in_common_is_refused(make_server, targets):
-    fleet = make_fleet(make_server(), targets)
+    fleet = make_fleet(make_server(), targets, "new_schema")
     conn = fleet.client("acme")
     check_routed_calls(fleet, conn)
-    move(fleet, conn, "new_schema")
     shard, stranger = fleet.database("new_schema"), targets["ahead"].create_database()
     update(stranger)
     for db in (shard, stranger):
