@@ -157,9 +157,11 @@ def test_a_move_that_the_release_left_unfinished(phase, old_server, targets):
     fleet = make_fleet(old_server, targets, "old_schema")
     target = targets["ahead"].create_database()
     fleet.admin.execute("SELECT eventloom_router.add_shard('target', 'ahead', %s)", [target.name])
-    fleet.create_tenant("globex", "old_schema")
+    # The router asks every database of 0.1.0 on the servers, so also those of other tests.
+    aborted, resumed = f"aborted-{phase}", f"resumed-{phase}"
     before = {}
-    for tenant in ("acme", "globex"):
+    for tenant in (aborted, resumed):
+        fleet.create_tenant(tenant, "old_schema")
         conn = fleet.client(tenant)
         check_routed_calls(fleet, conn, tenant)
         before[tenant] = [routed(conn, call) for call in READS]
@@ -174,15 +176,15 @@ def test_a_move_that_the_release_left_unfinished(phase, old_server, targets):
     update(fleet.router, "eventloom_router")
     if phase == "activating":
         with raises_sqlstate("LM009", "has switched"):
-            routed(fleet.admin, "abort_move('acme')")
-        fleet.admin.execute("CALL eventloom_router.move_tenant('acme')")
+            routed(fleet.admin, "abort_move(%s)", [aborted])
+        fleet.admin.execute("CALL eventloom_router.move_tenant(%s)", [aborted])
     else:
-        routed(fleet.admin, "abort_move('acme')")
+        routed(fleet.admin, "abort_move(%s)", [aborted])
     update(fleet.database("old_schema"))
     update(target)
-    fleet.admin.execute("CALL eventloom_router.move_tenant('globex')")
+    fleet.admin.execute("CALL eventloom_router.move_tenant(%s)", [resumed])
 
-    homes = {"acme": "target" if phase == "activating" else "old_schema", "globex": "target"}
+    homes = {aborted: "target" if phase == "activating" else "old_schema", resumed: "target"}
     for tenant, home in homes.items():
         fleet.admin.execute("CALL eventloom_router.delete_old_copies(%s)", [tenant])
         conn = fleet.client(tenant)
