@@ -181,12 +181,16 @@ def test_a_server_is_lost_in_the_middle_of_moves(fleet):
         ("coming", "one"), ("left", "one")]
     assert state(east, "left") == "moved"
 
-    # The two ways back.
+    # A whole copy is opened. An unfinished one may be all that is left, so a restore spares it.
     fleet.admin.execute("SELECT eventloom_router.keep_copy('left', 'one')")
-    fleet.admin.execute("CALL eventloom_router.restore_tenant('coming', 'backup')")
-    for tenant in ("left", "coming"):
-        fleet.admin.execute("SELECT eventloom_router.activate_tenant(%s)", [tenant])
-        assert append(fleet.client(tenant)) == 2
+    fleet.admin.execute("SELECT eventloom_router.activate_tenant('left')")
+    restore = "CALL eventloom_router.restore_tenant('coming', 'backup')"
+    with raises_sqlstate("LM009"):
+        fleet.admin.execute(restore)
+    fleet.provision_tenant("coming", "east")
+    fleet.admin.execute(restore)
+    assert [append(fleet.client(tenant)) for tenant in ("left", "coming")] == [2, 2]
+    fleet.admin.execute("CALL eventloom_router.delete_old_copies('coming')")
     assert fleet.router.execute("TABLE eventloom_router.old_copies") == []
     assert fleet.admin.execute("SELECT * FROM eventloom_router.reconcile()").fetchall() == []
 
