@@ -139,6 +139,17 @@ CREATE OR REPLACE FUNCTION eventloom._check_copy(tenant text) RETURNS void
     SELECT eventloom._advance_sequences(tenant);
 $$;
 
+-- Replication lets a collision in a deferrable global key through, up to the fence. This reads only tables that have one.
+CREATE OR REPLACE FUNCTION eventloom._has_deferred_collision(tenant text) RETURNS boolean
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    SELECT coalesce(bool_or(eventloom._breaks_deferrable_key(tenant, k)), false)
+    FROM eventloom.global_keys g
+    JOIN pg_constraint declared ON declared.conrelid = g.relation AND declared.conname = g.key AND declared.condeferrable
+    JOIN pg_constraint k ON k.conindid = ANY (eventloom._with_partitions(declared.conindid)) AND k.contype = declared.contype
+    JOIN pg_class c ON c.oid = k.conrelid AND c.relkind = 'r'
+    WHERE declared.contype <> 'f' AND eventloom._protected_root(g.relation) IS NOT NULL
+$$;
+
 -- Takes what _seal_move returned, and waits for its marker. The result has the state of _await_marker, and then the
 -- fault that kept this copy from getting ready, or the roles that had a grant and do not exist on this server.
 CREATE OR REPLACE FUNCTION eventloom._get_ready(
@@ -164,7 +175,7 @@ BEGIN
     ELSIF subscribed > 0 THEN
         EXECUTE format('ALTER SUBSCRIPTION %I DISABLE', eventloom._replication_name(move_id));
     END IF;
-    PERFORM eventloom._check_copy(tenant) WHERE check_rows;
+    PERFORM eventloom._check_copy(tenant) WHERE check_rows OR eventloom._has_deferred_collision(tenant);
     PERFORM eventloom._follow_sequences(seal -> 'sequences', false);
 
     PERFORM eventloom._check_triggers(t, operation)

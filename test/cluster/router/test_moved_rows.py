@@ -5,10 +5,12 @@ import pytest
 from harness import raises_sqlstate, wait_until
 from harness.fleet import ADMINISTRATOR, OWNER, as_owner
 
+from . import moving
 from .calls import append, notices, state
-from .moving import leftovers, move, phase_of, shards, step, step_to  # noqa: F401
+from .moving import leftovers, move, phase_of, step, step_to
 
 pytestmark = pytest.mark.slow
+shards = moving.shards    # a fixture
 
 # Each table has the columns id and n. The second value is what keeps replication from carrying it.
 TABLES = {
@@ -16,10 +18,12 @@ TABLES = {
     "global_key": ("(tenant varchar(20), id int PRIMARY KEY, n int, doc json)", None),
     "keyless": ("(tenant text, id int, n int)", None),
     "derived": ("""(tenant text, id int, n int CHECK (n >= 0), at timestamptz CHECK (at <= now()),
-                    twice int GENERATED ALWAYS AS (2 * n) STORED, PRIMARY KEY (tenant, id))""", None),
+                    twice int GENERATED ALWAYS AS (2 * n) STORED, PRIMARY KEY (tenant, id))""",
+                None),
     "parted": ("""(tenant text, id int, n int) PARTITION BY RANGE (id);
                   CREATE TABLE parted_low PARTITION OF parted FOR VALUES FROM (0) TO (2);
-                  CREATE TABLE parted_high PARTITION OF parted FOR VALUES FROM (2) TO (900)""", None),
+                  CREATE TABLE parted_high PARTITION OF parted FOR VALUES FROM (2) TO (900)""",
+               None),
     "incomparable": ("(tenant text, id int, n int, doc json)", "cannot be compared"),
     "with_domain": ("(tenant tenant_name, id int, n int, PRIMARY KEY (tenant, id))", "domain"),
     "checked": ("(tenant text, id int, n int CHECK (as_owner()), PRIMARY KEY (tenant, id))",
@@ -110,7 +114,8 @@ def test_every_kind_of_table_arrives_and_no_neighbour_notices(fleet, neighbours)
     identities = one.execute(IDENTITIES)
     said = notices(fleet.admin)
     step_to(fleet, "switching")
-    on_all("""UPDATE {t} SET n = n + 1 WHERE id < {first} + 3; DELETE FROM {t} WHERE id = {first} + 4;
+    on_all("""UPDATE {t} SET n = n + 1 WHERE id < {first} + 3;
+              DELETE FROM {t} WHERE id = {first} + 4;
               UPDATE {t} SET id = id + 10 WHERE id = {first} + 1;
               INSERT INTO {t} (id, n) VALUES ({first} + 5, 5)""")
     before = {name: (rows(one, name, "acme"), rows(two, name, "waits")) for name in TABLES}
@@ -184,12 +189,16 @@ def test_the_pause_reads_none_of_the_tenant_s_rows(fleet, shards):
     assert rows_read(one) + rows_read(two) - before < 30
 
 
-@pytest.mark.parametrize("when", ["before", "during", "deferrable"])
-def test_a_colliding_global_key_refuses_the_move(fleet, neighbours, when):
+@pytest.mark.parametrize("when, kind", [
+    ("before", "plain"), ("before", "deferrable"),
+    ("during", "plain"), ("during", "deferrable"), ("during", "partitioned")])
+def test_a_colliding_global_key_refuses_the_move(fleet, neighbours, when, kind):
     one, two = neighbours
+    partitions = "PARTITION BY LIST (email); CREATE TABLE all_users PARTITION OF users DEFAULT"
     migrate(fleet, f"""
         CREATE TABLE users (tenant text, email text, PRIMARY KEY (tenant, email),
-                            CONSTRAINT one_email UNIQUE (email) {"DEFERRABLE" * (when == "deferrable")});
+                            CONSTRAINT one_email UNIQUE (email) {"DEFERRABLE" * (kind != "plain")})
+            {partitions * (kind == "partitioned")};
         SELECT eventloom.protect_table('users'),
                eventloom.declare_global_key('users', 'one_email', 'the login')""")
     run(two, "waits", "INSERT INTO users (email) VALUES ('taken')")
@@ -200,7 +209,7 @@ def test_a_colliding_global_key_refuses_the_move(fleet, neighbours, when):
     if when == "during":
         step(fleet)
         assert state(one, "acme") == "active"
-    with raises_sqlstate("23505", "one_email"):
+    with raises_sqlstate("23505", "users_email_key" if kind == "partitioned" else "one_email"):
         move(fleet, "two")
     assert append(fleet.client("acme")) == 301
     assert phase_of(fleet) is None and leftovers(one, two) == []
@@ -211,7 +220,7 @@ def test_a_row_that_refers_to_nothing_there_refuses_the_move(fleet, shards):
     one, two = shards
     migrate(fleet, "CREATE TABLE plans (plan text PRIMARY KEY);" + table(
         "accounts", "(tenant text, plan text REFERENCES plans, PRIMARY KEY (tenant, plan))"))
-    run(one, "acme", "INSERT INTO plans VALUES ('gold'); INSERT INTO accounts (plan) VALUES ('gold')")
+    run(one, "acme", "INSERT INTO plans VALUES ('gold'); INSERT INTO accounts (plan) TABLE plans")
     with raises_sqlstate("23503", "accounts_plan_fkey"):
         move(fleet, "two")
     two.execute("INSERT INTO plans VALUES ('gold')")
@@ -260,7 +269,8 @@ def test_ddl_during_a_move_fails_no_write_and_loses_no_change(fleet, neighbours)
         if "CONSTRAINT" in change:
             two.execute(change)
         for tenant in ("stays", "acme"):
-            run(one, tenant, f"INSERT INTO keyed (id, n) VALUES ({key}, 2); UPDATE keyed SET n = n + 1")
+            run(one, tenant,
+                f"INSERT INTO keyed (id, n) VALUES ({key}, 2); UPDATE keyed SET n = n + 1")
         assert step(fleet) and phase_of(fleet) == "preparing", change
     move(fleet)
     assert state(two, "acme") == "active" and len(rows(two, "keyed", "waits")) == 1

@@ -8,11 +8,12 @@ import pytest
 from harness import ROOT, raises_sqlstate, wait_until
 from harness.fleet import Fleet, target_server
 
+from . import moving
 from .calls import append, exists, exported, fill, head, notices, state
-from .moving import (assert_stored, leftovers, move, phase_of, shards, step,  # noqa: F401
-                     step_to, two_shards, writers)
+from .moving import assert_stored, leftovers, move, phase_of, step, step_to, two_shards, writers
 
 pytestmark = pytest.mark.slow
+shards = moving.shards    # a fixture
 
 PHASES = ["preparing", "clearing", "publishing", "subscribing", "copying", "catching_up",
           "switching", "activating", "finishing"]
