@@ -65,7 +65,9 @@ def _probe(link, tenant):
             link.run(f"SAVEPOINT probe; SELECT {call('set_tenant', tenant)}; {probe}")
             accepted.append(name)
         except Refused as refusal:
-            if refusal.sqlstate != "LM005":
+            if refusal.sqlstate == "LM008":     # past the fence, in a copy whose log is empty
+                accepted.append(name)
+            elif refusal.sqlstate != "LM005":
                 raise
             link.run("ROLLBACK TO probe")
     return accepted

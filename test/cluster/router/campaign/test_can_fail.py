@@ -5,7 +5,6 @@ import contextlib
 import pytest
 
 from crossing.sessions import Broken
-from harness import wait_until
 
 from . import checks
 from .campaign import running
@@ -55,7 +54,8 @@ LEFTOVERS = [
      "WITH (connect = false, slot_name = NONE)", "DROP SUBSCRIPTION forgotten"),
     ("identities_are_restored", "ALTER TABLE scribbles REPLICA IDENTITY FULL",
      "ALTER TABLE scribbles REPLICA IDENTITY DEFAULT"),
-    ("no_old_copy_is_left", "CREATE DATABASE tenant_acme_0", "DROP DATABASE tenant_acme_0"),
+    ("no_old_copy_is_left", "CREATE DATABASE tenant_acme_0",
+     "DROP DATABASE tenant_acme_0 WITH (FORCE)"),
 ]
 
 
@@ -65,12 +65,15 @@ def campaign():
     with running("replication", "damage") as made:
         mover = made.add_mover("acme")
         mover.run("CALL", "move_tenant", "west")
-        wait_until(lambda: mover.place().value("""
-            SELECT count(DISTINCT tenant) = 2 FROM tickets
-            WHERE EXISTS (SELECT FROM eventloom.events WHERE stream ~ '^s')"""))
         made.check_at_end()
         made.load.stop()
         made.load.join()
+        # Clients delete too, so only now is it certain what there is to damage.
+        while not mover.place().value("""
+                SELECT count(DISTINCT tenant) = 2 FROM tickets
+                WHERE EXISTS (SELECT FROM eventloom.events WHERE stream ~ '^s')"""):
+            for client in made.load.of("acme") + made.load.of("stays_west"):
+                client.act()
         yield made
 
 
@@ -94,11 +97,12 @@ def broken(invariant):
 def damaged(db, table, statement):
     with contextlib.closing(Link(db)) as link:
         link.run(f"""SET session_replication_role = replica;
-                     CREATE TEMP TABLE sound AS TABLE {table}; {statement.format(table)}""")
+                     CREATE TEMP TABLE sound AS SELECT saved FROM {table} saved;
+                     {statement.format(table)}""")
         try:
             yield
         finally:
-            link.run(f"DELETE FROM {table}; INSERT INTO {table} TABLE sound")
+            link.run(f"DELETE FROM {table}; INSERT INTO {table} SELECT (saved).* FROM sound")
 
 
 @pytest.mark.parametrize("invariant, shard, table, statement", CORRUPTIONS)
