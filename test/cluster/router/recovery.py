@@ -11,11 +11,12 @@ MANUAL = (ROOT / "docs/router-recovery.md").read_text()
 BACKUP, RESTORE = re.findall(r"^```sh\n(.*?)^```$", MANUAL, re.MULTILINE | re.DOTALL)
 
 RECORDS = ["databases", "placements", "old_copies", "migrations"]
-LEFTOVERS = """SELECT (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())
-                    + (SELECT count(*) FROM pg_publication)
-                    + (SELECT count(*) FROM eventloom.widened_identities)
-                    + (SELECT count(*) FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid
-                       WHERE d.datname = current_database())"""
+LEFTOVERS = """
+    SELECT (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())
+         + (SELECT count(*) FROM pg_publication)
+         + (SELECT count(*) FROM eventloom.widened_identities)
+         + (SELECT count(*) FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid
+            WHERE d.datname = current_database())"""
 
 
 def call(fleet, statement):

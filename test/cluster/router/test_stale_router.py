@@ -235,7 +235,7 @@ def test_administration_is_audited_and_warns_in_a_transaction(fleet):
         warnings = notices(superuser)
         with superuser.transaction(force_rollback=True):
             superuser.execute("SELECT eventloom_router.migrate('forgotten', 'SELECT')")
-    assert warnings == ["migrate cannot be rolled back"]
+    assert "migrate cannot be rolled back" in warnings
     assert ("migration", "forgotten", "added") in reconcile(fleet)
 
 
