@@ -10,7 +10,8 @@ from .test_whole_export import load
 
 pytestmark = pytest.mark.slow
 
-TOTALS = """CREATE TABLE totals (tenant text, stream text, amount int, PRIMARY KEY (tenant, stream));
+TOTALS = """
+    CREATE TABLE totals (tenant text, stream text, amount int, PRIMARY KEY (tenant, stream));
     CREATE FUNCTION total(e eventloom.envelope) RETURNS void LANGUAGE sql AS $$
         INSERT INTO totals AS t SELECT e.tenant, e.stream, e.data::int WHERE e.tenant = 'acme'
         ON CONFLICT (tenant, stream) DO UPDATE SET amount = t.amount + excluded.amount $$;"""
@@ -51,7 +52,8 @@ def test_a_later_version_rebuilds_the_table_of_an_exported_one(shop, mode):
 
 def test_a_later_version_that_has_not_run_is_refused(shop):
     export_and_replace_totals(shop)
-    shop.owner.execute("SELECT eventloom.create_projection('totals', 2, 'total', 'async', '{Paid}')")
+    shop.owner.execute(
+        "SELECT eventloom.create_projection('totals', 2, 'total', 'async', '{Paid}')")
     refused(shop, "LM009", "version 2 would handle events again")
 
 
@@ -191,7 +193,8 @@ def test_a_restore_under_another_name_says_so(shop):
 
 def test_wider_columns_take_old_rows_and_a_misfit_names_its_table(shop):
     shop.owner.execute("""CREATE TYPE mood AS ENUM ('glad');
-        CREATE TABLE extra (tenant text, a int, b varchar(3), c varchar(3), d numeric(4, 2), m mood);
+        CREATE TABLE extra (tenant text, a int, b varchar(3), c varchar(3), d numeric(4, 2),
+                            m mood);
         SELECT eventloom.protect_table('extra');
         INSERT INTO extra VALUES (DEFAULT, 1, 'b', 'c', 1.25, 'glad')""")
     shop.export()
