@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import raises_sqlstate, release
-from harness.fleet import Fleet, as_owner
+from harness.fleet import Fleet, as_owner, old_router_is_available
 
 from .calls import exists, fill, state
 from .recovery import (LEFTOVERS, call, dump, heads, lose, populate, reconcile, records, restore,
@@ -173,7 +173,9 @@ def test_an_interrupted_deletion_is_found(fleet):
 
 
 @pytest.mark.slow
-def test_the_databases_of_the_first_release_are_found(fleet, make_server, git_history):
+def test_the_databases_of_the_first_release_are_found(fleet, make_server):
+    if not (release.is_available() and old_router_is_available()):
+        pytest.skip("the release's sources or PL/Proxy are missing")
     home = make_server(installation=release.install_release())
     old = Fleet(home, **fleet.targets)
     first = old.add_shard("one", "east")
