@@ -26,13 +26,15 @@ def blind_calls(random, count):
         ("CALL", "provision_tenant", server), ("CALL", "create_tenant", shard)], count)
 
 
-def try_blindly(campaign, mover, calls):
+def try_blindly(campaign, mover, calls, stale=False):
+    """A stale router may also try a database that has been dropped since."""
     for blind in calls:
         try:
             mover.run(*blind)
         except Refused as refusal:
             campaign.note(refusal)
-            if refusal.sqlstate not in REFUSALS:
+            dropped = stale and refusal.sqlstate == "08001" and "does not exist" in str(refusal)
+            if refusal.sqlstate not in REFUSALS and not dropped:
                 raise Broken(f"{blind[1]} gets {refusal.sqlstate}", refusal) from None
         campaign.check_during_move(mover)
 
@@ -51,7 +53,7 @@ def recover(campaign, mover, name, dump, before, after):
         campaign.note(f"restore the dump from {name}")
         deployment.restore_router(dump)
         mover.reconnect()
-        try_blindly(campaign, mover, before)
+        try_blindly(campaign, mover, before, stale=True)
         reconcile(campaign, mover)
         try_blindly(campaign, mover, after)
         mover.finish()
