@@ -79,6 +79,9 @@ BEGIN
         (SELECT min(s.shard) FROM unnest(copies) c JOIN eventloom_router.shards s ON s.shard = c.database
          WHERE c.standing = 'known' AND c.state = 'deleted' AND NOT eventloom_router._is_draining(s.shard)),
         eventloom_router._default_shard(ARRAY(SELECT c.database FROM unnest(copies) c WHERE c.has_data)));
+    PERFORM eventloom._refuse_restore(tenant, 'each shard that could take it has an old copy, which may be all that is left of it',
+                                      'Call eventloom_router.provision_tenant() or add a shard first, or open the copy with keep_copy().')
+    FROM unnest(copies) c WHERE c.database = shard AND c.state = 'moved' AND c.has_data;
     PERFORM eventloom_router._check_spread(tenant, shard), eventloom_router._place_existing(tenant, shard, 'placed');
     PERFORM eventloom._learn_erasures(tenant, erasures::jsonb)
     FROM (SELECT c.database FROM unnest(copies) c WHERE c.standing = 'known' AND c.state IS NOT NULL AND c.database <> shard OFFSET 0) c,

@@ -185,7 +185,7 @@ def test_a_server_is_lost_in_the_middle_of_moves(fleet):
     fleet.admin.execute("SELECT eventloom_router.keep_copy('left', 'one')")
     fleet.admin.execute("SELECT eventloom_router.activate_tenant('left')")
     restore = "CALL eventloom_router.restore_tenant('coming', 'backup')"
-    with raises_sqlstate("LM009"):
+    with raises_sqlstate("LM009", "has an old copy"):
         fleet.admin.execute(restore)
     fleet.provision_tenant("coming", "east")
     fleet.admin.execute(restore)
