@@ -95,13 +95,13 @@ BEGIN
     FROM eventloom_router.databases d WHERE d.database = move.target AND NOT d.prepared;
     BEGIN
         PERFORM eventloom_router._require_mover(move.target);
-        target := eventloom_router._call(move.target, '_offer_to_receive', move.tenant, rows_left);
+        target := eventloom_router._call(move.target, '_offer_to_receive', move.tenant, rows_left)::jsonb;
     EXCEPTION WHEN SQLSTATE 'LM009' OR object_not_in_prerequisite_state THEN
         GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT;
         move := eventloom_router._refuse_move(move, SQLSTATE, SQLERRM, detail, hint);
         RETURN;
     END;
-    source := eventloom_router._ask(move, move.source, '_begin_sending', move.target, rows_left);
+    source := eventloom_router._ask(move, move.source, '_begin_sending', move.target, rows_left)::jsonb;
     differences := eventloom_router._differences(source -> 'store', target -> 'store');
     IF differences IS NOT NULL THEN
         move := eventloom_router._refuse_move(move, 'LM009', differences[1],
@@ -204,7 +204,7 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom_router._copy_tables(move eventloom_router.moves, names text[]) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    piece text[] := '{}';
+    piece text[] := '{}'::text[];
     bytes bigint := 0;
     first boolean := true;
     next text;
@@ -259,7 +259,7 @@ BEGIN
     IF (report -> 'head')::bigint / 100000 > move.copied / 100000 THEN
         RAISE NOTICE 'copied % events', report -> 'head';
     END IF;
-    move.copied := report -> 'head';
+    move.copied := (report -> 'head')::bigint;
     IF report ->> 'state' <> 'idle' THEN
         move.progress := move.progress - 'idle_since';
     END IF;

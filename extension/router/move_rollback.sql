@@ -5,10 +5,10 @@ CREATE OR REPLACE FUNCTION eventloom_router._tidy(move eventloom_router.moves, d
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     more boolean := eventloom_router._query(database, 'SELECT EXISTS (TABLE eventloom.widened_identities)',
-                                            after => ARRAY[format('SELECT eventloom._end_replication(%L)', move.tenant)]);
+                                            after => ARRAY[format('SELECT eventloom._end_replication(%L)', move.tenant)])::boolean;
 BEGIN
     WHILE more LOOP
-        more := eventloom_router._query(database, 'SELECT eventloom._narrow_identity()');
+        more := eventloom_router._query(database, 'SELECT eventloom._narrow_identity()')::boolean;
     END LOOP;
 END
 $$;
@@ -114,7 +114,7 @@ BEGIN
     END IF;
     more := eventloom_router._roll_back(move);
     WHILE more LOOP
-        more := eventloom_router._ask(move, move.target, '_clear_copy');
+        more := eventloom_router._ask(move, move.target, '_clear_copy')::boolean;
     END LOOP;
     RETURN ARRAY(SELECT coalesce(move.progress -> 'error' ->> field, '') FROM unnest('{code, message, detail, hint}'::text[]) field);
 END

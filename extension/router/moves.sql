@@ -163,7 +163,7 @@ BEGIN
         seal := eventloom_router._query(move.source,
             format('SELECT eventloom._seal_move(%L, %L, %s)', move.tenant, move.move_id, replicated),
             after => ARRAY[time_limit, format('SELECT eventloom._raise_fence(%L, %L)', move.tenant, move.move_id),
-                           'COMMIT AND CHAIN', time_limit]);
+                           'COMMIT AND CHAIN', time_limit])::jsonb;
         IF seal ->> 'fault' IS NULL AND fenced <> '{}' THEN
             PERFORM eventloom_router._copy_tables(move, fenced);
         END IF;
@@ -171,7 +171,7 @@ BEGIN
             outcome := eventloom_router._query(move.target, format(
                 'SELECT eventloom._get_ready(%L, %L, %s, %L, %L, %L)', move.tenant, move.move_id, replicated,
                 fenced <> '{}' AND NOT (move.progress -> 'rows_left')::boolean, seal, extract(epoch FROM patience)),
-                after => ARRAY[time_limit]);
+                after => ARRAY[time_limit])::jsonb;
         END IF;
         outcome := coalesce(outcome, seal);
 
@@ -219,7 +219,7 @@ BEGIN
     IF move.move_id IS NULL THEN
         PERFORM eventloom_router._open_old_copy(move, move.target);
     ELSE
-        move.copied := eventloom_router._ask(move, move.target, '_open_tenant');
+        move.copied := eventloom_router._ask(move, move.target, '_open_tenant')::bigint;
     END IF;
     INSERT INTO eventloom_router.old_copies VALUES (move.tenant, move.source) ON CONFLICT DO NOTHING;
     PERFORM eventloom._audit('move_tenant', move.tenant,
@@ -245,7 +245,7 @@ BEGIN
     IF seen.phase = 'subscribing' THEN
         PERFORM eventloom_router._ask(seen, seen.source, '_create_move_slot');
     ELSIF seen.phase IN ('copying', 'catching_up') THEN
-        report := eventloom_router._call(seen.target, '_await_marker', tenant, seen.progress ->> 'marker', '2 s');
+        report := eventloom_router._call(seen.target, '_await_marker', tenant, seen.progress ->> 'marker', '2 s')::jsonb;
     END IF;
 
     PERFORM eventloom_router._lock_placement(tenant), set_config('synchronous_commit', 'on', true);

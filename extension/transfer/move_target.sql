@@ -158,7 +158,7 @@ CREATE OR REPLACE FUNCTION eventloom._get_ready(
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
-    report jsonb := '{"state": "arrived"}';
+    report jsonb := '{"state": "arrived"}'::jsonb;
     fault text;
 BEGIN
     IF subscribed > 0 THEN
