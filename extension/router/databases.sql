@@ -62,6 +62,16 @@ BEGIN
 END
 $$;
 
+-- The commands that let the router connect, and close a dedicated database to others. A plain dump loses what they set.
+CREATE OR REPLACE FUNCTION eventloom_router._access_commands(database text) RETURNS text[]
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('GRANT CONNECT ON DATABASE %I TO %I', d.dbname, eventloom_router._service_role(s.server))
+           || CASE WHEN d.dedicated_to IS NOT NULL THEN ARRAY[
+               format('REVOKE ALL ON DATABASE %I FROM PUBLIC', d.dbname),
+               format('ALTER DATABASE %I CONNECTION LIMIT %s', d.dbname, s.connections_per_database)] END
+    FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = _access_commands.database
+$$;
+
 -- Brings a database to where it can take tenants. Every step can be repeated.
 CREATE OR REPLACE FUNCTION eventloom_router._prepare_database(database text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -74,8 +84,7 @@ DECLARE
 BEGIN
     -- A migration that comes meanwhile must not pass this database by.
     LOCK eventloom_router.migrations IN SHARE MODE;
-    SELECT d.*, s.connections_per_database, eventloom_router._service_role(s.server) AS role INTO target
-    FROM eventloom_router.databases d JOIN eventloom_router.servers s USING (server) WHERE d.database = database;
+    SELECT d.*, eventloom_router._service_role(d.server) AS role INTO target FROM eventloom_router.databases d WHERE d.database = database;
 
     SELECT q::boolean INTO is_template FROM eventloom_router._query_server(target.server,
         format('SELECT datistemplate FROM pg_catalog.pg_database WHERE datname = %L', target.dbname)) q;
@@ -101,12 +110,9 @@ BEGIN
         END IF;
     END LOOP;
 
-    PERFORM eventloom_router._query(database, format('SELECT eventloom._enrol_router(%L)', target.role), after => ARRAY[
-        format('SELECT eventloom._require_valid(%L)', format('database "%s" cannot take tenants', database)),
-        format('GRANT CONNECT ON DATABASE %I TO %I', target.dbname, target.role)]
-        || CASE WHEN target.dedicated_to IS NOT NULL THEN ARRAY[
-            format('REVOKE ALL ON DATABASE %I FROM PUBLIC', target.dbname),
-            format('ALTER DATABASE %I CONNECTION LIMIT %s', target.dbname, target.connections_per_database)] END);
+    PERFORM eventloom_router._query(database, format('SELECT eventloom._enrol_router(%L)', target.role), after =>
+        format('SELECT eventloom._require_valid(%L)', format('database "%s" cannot take tenants', database))
+        || eventloom_router._access_commands(database));
     -- A store that was there before is marked only once it has been accepted.
     PERFORM eventloom_router._mark_database(target.server, target.dbname, database, target.dedicated_to) WHERE is_template IS NOT NULL;
     PERFORM eventloom_router._define_cluster(database);

@@ -117,6 +117,11 @@ BEGIN
         RETURN;
     END;
     DELETE FROM eventloom_router.old_copies c WHERE (c.tenant, c.database) = (move.tenant, move.target);
+    IF source ->> 'unprotected' IS NOT NULL THEN
+        RAISE WARNING 'the rows of % stay behind, because they are not protected', source ->> 'unprotected'
+            USING DETAIL = 'Handlers write these tables, or they are captured. The tenant''s events and checkpoints move.',
+                  HINT = 'Copy the rows, or replay the projections in the target. A table that is protected moves with its tenant.';
+    END IF;
 
     SELECT coalesce(jsonb_agg(key) FILTER (WHERE why IS NULL), '[]') AS replicated,
            coalesce(jsonb_object_agg(key, why) FILTER (WHERE why IS NOT NULL), '{}') AS tables INTO slow

@@ -106,6 +106,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._reserve_tenant(tenant text, dedicat
 DECLARE
     placed eventloom_router.databases;
     home text;
+    old text[] := ARRAY(SELECT o.database FROM eventloom_router.old_copies o WHERE o.tenant = tenant);
 BEGIN
     PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._check_given(dedicated, 'dedicated');
     SELECT d.* INTO placed FROM eventloom_router.placements p JOIN eventloom_router.databases d USING (database)
@@ -129,9 +130,18 @@ BEGIN
         IF home IS NOT NULL THEN
             PERFORM eventloom_router._place_existing(tenant, home, 'provisioning');
         ELSE
-            place := coalesce(place, eventloom_router._default_shard());
+            place := coalesce(place, eventloom_router._default_shard(old));
+            IF place = ANY (old) THEN
+                RAISE SQLSTATE 'LM009' USING
+                    MESSAGE = format('shard "%s" has an old copy of tenant "%s", which may be all that is left of it', place, tenant),
+                    HINT = 'Open that with eventloom_router.keep_copy(), or choose another shard, or call provision_tenant().';
+            END IF;
             PERFORM eventloom_router._check_spread(tenant, place), eventloom_router._place(tenant, place, 'provisioning');
         END IF;
+    END IF;
+    IF placed.database IS NULL AND home IS NULL AND old <> '{}' THEN
+        RAISE WARNING 'tenant "%" starts empty, although it has old copies', tenant
+            USING HINT = 'Restore its export with eventloom_router.restore_tenant(), or open an old copy with keep_copy().';
     END IF;
 END
 $$;

@@ -74,6 +74,15 @@ BEGIN
             finding.outcome := 'added';
         END IF;
 
+        -- One that has tenants was prepared once, so it has lost its rights.
+        IF NOT place.prepared AND (EXISTS (SELECT FROM eventloom_router.databases d WHERE d.database = place.database AND d.prepared)
+                                   OR EXISTS (SELECT FROM eventloom_router._read_copies(place, NULL) c WHERE c.state IS NOT NULL)) THEN
+            PERFORM eventloom_router._command_server(place.server, array_to_string(eventloom_router._access_commands(place.database), '; '));
+            place.prepared := true;
+            finding.outcome := coalesce(finding.outcome, 'changed');
+            finding.detail := finding.detail || ' has its rights to connect again';
+        END IF;
+
         -- A row that is locked is being prepared.
         UPDATE eventloom_router.databases d SET prepared = true
         WHERE d.database = (SELECT u.database FROM eventloom_router.databases u
@@ -143,6 +152,9 @@ BEGIN
         WHERE d.prepared AND p.standing IN ('known', 'found'))) f);
     findings := findings || ARRAY(SELECT f FROM eventloom_router._reconcile_tenants() f);
     findings := findings || ARRAY(SELECT f FROM eventloom_router._reconcile_missing(places) f);
+    findings := findings || ARRAY(SELECT f FROM eventloom_router._undone_erasures(ARRAY(
+        SELECT p.database FROM unnest(places) p WHERE p.standing IN ('known', 'found')
+        EXCEPT SELECT f.name FROM unnest(findings) f WHERE f.kind = 'database' AND f.outcome IN ('unreachable', 'conflict'))) f);
 
     PERFORM eventloom._audit('reconcile', CASE WHEN f.kind IN ('placement', 'move', 'old copy', 'decision', 'replication') THEN f.name END, to_jsonb(f))
     FROM unnest(findings) f WHERE f.outcome IN ('added', 'changed', 'removed');

@@ -114,6 +114,10 @@ BEGIN
         RETURN;
     ELSIF placement.database = ANY (unasked) OR home.tenant IS NULL AND NOT complete THEN
         RETURN;
+    ELSIF home.tenant IS NOT NULL AND placement.tenant IS NULL AND eventloom_router._is_undeleted(home) THEN
+        RETURN NEXT ('placement'::text, tenant, 'conflict'::text,
+                     format('it was deleted, and is live in "%s" again: keep_copy() places it, to use it or to delete it again', home.database));
+        RETURN;
     ELSIF home.tenant IS NOT NULL THEN
         RETURN QUERY SELECT * FROM eventloom_router._correct_placement(tenant, home.database,
             CASE WHEN (home.state, placement.state, placement.database) = ('provisioning', 'provisioning', home.database) THEN 'provisioning' ELSE 'placed' END);

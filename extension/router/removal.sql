@@ -66,6 +66,7 @@ CREATE OR REPLACE FUNCTION eventloom_router.remove_shard(shard text, lost boolea
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     what CONSTANT text := format('shard "%s"', shard);
+    if_lost CONSTANT text := CASE WHEN lost THEN ' Its database is not lost.' ELSE ' If the database has been dropped, pass lost => true.' END;
     removed eventloom_router.databases;
     place eventloom_router._server_database;
     copies eventloom_router._copy[];
@@ -89,11 +90,11 @@ BEGIN
         PERFORM eventloom_router._refuse_removal(what, 'unfinished moves of',
             ARRAY(SELECT m.tenant FROM eventloom_router.moves m WHERE shard IN (m.source, m.target)
                   UNION SELECT c.tenant FROM unnest(copies) c WHERE c.phase IN ('sending', 'fenced', 'receiving', 'ready')),
-            'Finish or abort them. If the database has been dropped, pass lost => true.');
+            'Finish or abort them.' || if_lost);
         PERFORM eventloom_router._refuse_removal(what, 'the tenants',
             ARRAY(SELECT p.tenant FROM eventloom_router.placements p WHERE p.database = shard
                   UNION SELECT c.tenant FROM unnest(copies) c WHERE c.live),
-            'Call eventloom_router.drain_shard(). If the database has been dropped, pass lost => true.');
+            'Call eventloom_router.drain_shard().' || if_lost);
         PERFORM eventloom_router._refuse_removal(what, 'old copies of', ARRAY(SELECT c.tenant FROM unnest(copies) c WHERE c.has_data),
             'Call eventloom_router.delete_old_copies() for each, after reconcile() if the router does not list them.');
     END IF;

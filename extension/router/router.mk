@@ -3,7 +3,7 @@
 # The install script is these files, in this order. The update repeats the routines.
 ROUTER_ROUTINES = connections remote servers databases routed_functions migrations copies marks decisions
 ROUTER_ROUTINES += draining_shards shards placement move_copy move_rollback moves administration backups old_copies deletion
-ROUTER_ROUTINES += reconcile reconcile_migrations reconcile_tenants keep_copy fleet removal status retired grants
+ROUTER_ROUTINES += reconcile reconcile_migrations reconcile_removals reconcile_tenants keep_copy fleet removal status retired grants
 ROUTER_INSTALL = preamble requirements tables $(ROUTER_ROUTINES)
 ROUTER_UPDATE = update_preamble requirements from_0.1.0 $(ROUTER_ROUTINES) repairs_0.1.0
 

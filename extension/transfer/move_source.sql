@@ -14,7 +14,7 @@ BEGIN
     END IF;
     PERFORM eventloom._require_state(tenant, eventloom._states('move')), eventloom._drop_replication(tenant);
     PERFORM eventloom._record_move(tenant, move_id, 'sending', peer, rows_left, fingerprint);
-    RETURN eventloom._move_offer(rows_left, true);
+    RETURN eventloom._move_offer(rows_left, true) || jsonb_build_object('unprotected', eventloom._unprotected_models());
 END
 $$;
 

@@ -182,3 +182,20 @@ CREATE OR REPLACE FUNCTION eventloom._move_offer(rows_left boolean, is_source bo
         'tables', jsonb_object_agg(t.name, eventloom._replication_obstacle(t.relation, t.tenant_column)))
     FROM eventloom._moved_tables t WHERE t.own OR NOT rows_left
 $$;
+
+-- The unprotected tables that are captured, or that a function with a handler's name and argument is seen to write.
+-- It reads the code and runs none, because the tenant is live. So it misses a write in a function that the handler calls.
+CREATE OR REPLACE FUNCTION eventloom._unprotected_models() RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+    SELECT string_agg(eventloom._row_table_name(c.oid), ', ' ORDER BY c.relname)
+    FROM pg_class c
+    WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND NOT c.relispartition
+      AND c.relnamespace NOT IN ('eventloom'::regnamespace, 'pg_catalog'::regnamespace)
+      AND c.oid NOT IN (SELECT h.relation FROM eventloom._row_holders h)
+      AND (c.oid IN (SELECT k.relation FROM eventloom._captures k) OR lower(c.relname) IN (
+          SELECT lower(written[1])
+          FROM (SELECT f.oid FROM eventloom.projections p, parse_ident(p.handler, false) path, pg_proc f
+                WHERE f.proname = path[cardinality(path)] AND f.prokind = 'f' AND f.proargtypes[0] = 'eventloom.envelope'::regtype
+                OFFSET 0) f,
+               regexp_matches(pg_get_functiondef(f.oid), '\m(?:into|update|delete\s+from)\s+(?:[^\s.]+\.)?"?(\w+)', 'gi') written))
+$$;

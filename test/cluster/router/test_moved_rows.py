@@ -305,3 +305,18 @@ def test_rows_stay_on_request_and_are_not_overwritten_later(fleet, shards):
         move(fleet, "one")
     move(fleet, "one", leave=True)
     assert state(one, "acme") == "active" and len(one.execute("TABLE keyed")) == 1
+
+
+def test_a_move_warns_of_unprotected_read_models_and_captured_tables(fleet, shards):
+    migrate(fleet, """
+        CREATE TABLE rates (n int);
+        CREATE TABLE counts (n int);
+        CREATE TABLE users (org text, id int PRIMARY KEY);
+        CREATE FUNCTION count_up(e eventloom.envelope) RETURNS void
+            BEGIN ATOMIC INSERT INTO counts SELECT n FROM rates; END;
+        SELECT eventloom.create_projection('counts', 1, 'count_up'),
+               eventloom.capture_table('users', 'user-', 'org')""")
+    heard = notices(fleet.admin)
+    fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'two')")
+    assert [message for message in heard if "not protected" in message] == [
+        "the rows of public.counts, public.users stay behind, because they are not protected"]

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from harness import Database, raises_sqlstate
-from harness.fleet import Fleet, target_server
+from harness.fleet import SERVICE, Fleet, target_server
 
 from .calls import append, notices, state
-from .recovery import LEFTOVERS, MANUAL, call, heads, populate, reconcile, step_to
+from .recovery import LEFTOVERS, MANUAL, call, heads, populate, reconcile, start_afresh, step_to
 
 pytestmark = pytest.mark.slow
 
@@ -152,3 +152,52 @@ def test_an_old_copy_with_more_events_is_kept_until_the_operator_chooses(fleet):
     fleet.targets["east"].start()
     assert reconcile(fleet) == {("decision", "acme", "changed")}
     assert one.value("SELECT decision FROM eventloom.retention_decisions") == "retain"
+
+
+def test_a_restored_database_gets_its_rights_back(fleet):
+    own = fleet.provision_tenant("acme", "east")
+    rights = """SELECT has_database_privilege('public', oid, 'CONNECT'), datconnlimit
+                FROM pg_database WHERE datname = current_database()"""
+    lose_rights = f"""REVOKE ALL ON DATABASE {own.name} FROM {SERVICE};
+                      GRANT CONNECT ON DATABASE {own.name} TO PUBLIC;
+                      ALTER DATABASE {own.name} CONNECTION LIMIT -1"""
+    own.execute(lose_rights)
+    assert reconcile(fleet) == {("database", own.name, "changed")}
+    assert own.execute(rights) == [(False, 4)]
+
+    own.execute(lose_rights)
+    start_afresh(fleet)
+    reconcile(fleet)
+    assert (reconcile(fleet), heads(fleet, "acme")) == (set(), [1])
+    assert own.execute(rights) == [(False, 4)]
+
+
+def test_a_restored_shard_has_what_was_erased_and_deleted_since(fleet):
+    one, _ = populate(fleet)
+    put_back = back_up(one)
+    erase = "erase_stream('acme', 'filled-1', 'asked to')"
+    for statement in (erase, "suspend_tenant('other')", "decide_retention('other', 'delete', 'x')",
+                      "CALL delete_tenant('other')"):
+        call(fleet, statement)
+    assert reconcile(fleet) == set()
+    put_back()
+    assert reconcile(fleet) == {("erasure", "acme", "unfinished"),
+                                ("placement", "other", "conflict")}
+    with raises_sqlstate("LM005"):
+        heads(fleet, "other")
+
+    call(fleet, erase)
+    call(fleet, "keep_copy('other', 'one')")
+    assert (reconcile(fleet), heads(fleet, "other")) == (set(), [101])
+
+
+def test_a_lost_tenant_is_not_created_over_its_old_copy(fleet):
+    _, two = populate(fleet)
+    call(fleet, "CALL move_tenant('acme', 'two')")
+    two.drop()
+    call(fleet, "remove_shard('two', lost => true)")
+    with raises_sqlstate("LM009", "old copy"):
+        fleet.create_tenant("acme", "one")
+    warnings = notices(fleet.admin)
+    fleet.provision_tenant("acme", "west")
+    assert 'tenant "acme" starts empty, although it has old copies' in warnings

@@ -1,0 +1,31 @@
+-- Noticing that a restored database has again what was erased or deleted through the router.
+
+-- Whether the router has deleted the tenant, and nobody has imported this copy since.
+CREATE OR REPLACE FUNCTION eventloom_router._is_undeleted(copy eventloom_router._copy) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM eventloom.tenants t WHERE (t.tenant, t.state) = (copy.tenant, 'deleted')) THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM eventloom_router._query(copy.database, format(
+        'SELECT action FROM eventloom.audit WHERE tenant = %L AND action IN (''import_tenant'', ''restore_tenant'') AND acted_at >= %L',
+        copy.tenant,
+        (SELECT to_jsonb(max(a.acted_at)) #>> '{}' FROM eventloom.audit a WHERE (a.tenant, a.action) = (copy.tenant, 'delete_tenant')))));
+END
+$$;
+
+-- The streams that the router has erased and that can be read. One that began after the erasure is another stream.
+CREATE OR REPLACE FUNCTION eventloom_router._undone_erasures(databases text[]) RETURNS SETOF eventloom_router.finding
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT 'erasure', q::jsonb ->> 'tenant', 'unfinished', format('stream "%s" can be read again: call erase_stream()', q::jsonb ->> 'stream')
+    FROM (SELECT e.database, jsonb_agg(e) AS erasures
+          FROM (SELECT p.database, e.*, row_number() OVER (PARTITION BY p.database) / 10000 AS piece
+                FROM eventloom._erasures e JOIN eventloom_router.placements p USING (tenant)
+                WHERE p.state = 'placed' AND p.database = ANY (databases)) e
+          GROUP BY e.database, e.piece) known,
+         eventloom_router._query(known.database, format($query$
+             SELECT DISTINCT jsonb_build_object('tenant', x.tenant, 'stream', x.stream)
+             FROM jsonb_to_recordset(%L) x (tenant text, stream text, erased_at timestamptz)
+             JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (x.tenant, x.stream, 1)
+             WHERE e.data IS NOT NULL AND e.recorded_at <= x.erased_at$query$, known.erasures)) q
+$$;
