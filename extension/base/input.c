@@ -72,8 +72,8 @@ input_is_unset(const JsonbValue *value)
 	return value->type == JSON_ABSENT || value->type == jbvNull;
 }
 
-static void
-refuse_type(const JsonbValue *value, const char *wanted, const Place *place)
+void
+input_refuse_type(const JsonbValue *value, const char *wanted, const Place *place)
 {
 	bool encoded_twice = value->type == jbvString && value->val.string.len > 0 &&
 						 strchr("[{", value->val.string.val[0]) != NULL;
@@ -100,7 +100,7 @@ input_list_begin(JsonList *list, const JsonbValue *value, const Place *place)
 	JsonbValue ignored;
 
 	if (value->type != jbvBinary)
-		refuse_type(value, "an array or one object", place);
+		input_refuse_type(value, "an array or one object", place);
 	list->container = value->val.binary.data;
 	list->count = is_array(value) ? (int) JsonContainerSize(list->container) : 1;
 	list->next = 0;
@@ -155,7 +155,7 @@ input_object(const JsonbValue *value, const char *const *keys, JsonbValue *value
 	JsonbValue key;
 
 	if (!input_is_object(value))
-		refuse_type(value, "an object", place);
+		input_refuse_type(value, "an object", place);
 	for (int i = 0; keys[i] != NULL; i++)
 		values[i].type = JSON_ABSENT;
 
@@ -180,7 +180,7 @@ input_name(const JsonbValue *value, int limit, const Place *place)
 	if (value->type == JSON_ABSENT)
 		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, place, "is missing");
 	if (value->type != jbvString)
-		refuse_type(value, "a string", place);
+		input_refuse_type(value, "a string", place);
 	input_check_name(value->val.string.len, limit, place);
 	return cstring_to_text_with_len(value->val.string.val, value->val.string.len);
 }
@@ -204,7 +204,7 @@ input_labels(const JsonbValue *value, int most, text ***labels, const Place *pla
 	if (input_is_unset(value))
 		return 0;
 	if (!is_array(value))
-		refuse_type(value, "an array of strings", place);
+		input_refuse_type(value, "an array of strings", place);
 	input_list_begin(&list, value, place);
 	*labels = allocate_labels(list.count, most, place);
 	while (input_list_next(&list, &element))
@@ -275,6 +275,6 @@ input_offset(const JsonbValue *value, const Place *place)
 			return pg_strtoint64(digits);
 	}
 	if (value->type != jbvNumeric)
-		refuse_type(value, "a number", place);
+		input_refuse_type(value, "a number", place);
 	return input_whole_number(value->val.numeric, place);
 }

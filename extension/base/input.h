@@ -34,6 +34,9 @@ extern char *input_describe(const Place *place);
 extern void input_refuse(int sqlstate, const Place *place, const char *complaint)
 	__attribute__((noreturn));
 
+/* Raises 22023 for a value that is not what is `wanted`, such as "an object". */
+extern void input_refuse_type(const JsonbValue *value, const char *wanted, const Place *place);
+
 /* Refuses a name that is empty or longer than `limit` bytes. */
 extern void input_check_name(size_t length, int limit, const Place *place);
 

@@ -17,13 +17,11 @@
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
-#include "utils/snapmgr.h"
 
 #include "base/name.h"
-#include "base/sqlstate.h"
 #include "capture/capture.h"
 #include "capture/order.h"
-#include "log/append.h"
+#include "capture/publish.h"
 #include "tenancy/scope.h"
 
 typedef struct CapturedRow
@@ -61,10 +59,13 @@ blank_excluded(const Capture *capture, HeapTuple row, text **excluded, int count
 	return heap_form_tuple(columns, values, nulls);
 }
 
+/* A cast of the type's owner can run here, so it does with the rights of the row's writer. */
 static Jsonb *
-row_as_json(Relation table, HeapTuple row)
+row_as_json(const Capture *capture, HeapTuple row)
 {
-	int level = NewGUCNestLevel();
+	Relation table = capture->table;
+	Author current = author_current();
+	RunAs previous = author_begin(capture->writer != NULL ? capture->writer : &current);
 	FmgrInfo convert;
 	Datum document;
 
@@ -78,7 +79,7 @@ row_as_json(Relation table, HeapTuple row)
 		F_TO_JSONB, JSONBOID, list_make1(makeNullConst(table->rd_rel->reltype, -1, InvalidOid)),
 		InvalidOid, InvalidOid, COERCE_EXPLICIT_CALL);
 	document = FunctionCall1(&convert, heap_copy_tuple_as_datum(row, RelationGetDescr(table)));
-	AtEOXact_GUC(true, level);
+	run_as_end(previous);
 	return DatumGetJsonbP(document);
 }
 
@@ -141,10 +142,7 @@ row_tenant(const Capture *capture, Jsonb *row)
 	JsonbValue *value;
 
 	if (capture->tenant_column[0] == '\0')
-	{
-		scope_pin();
-		return scope_tenant(NULL);
-	}
+		return publish_scope(capture);
 	value = column_value(capture, row, cstring_to_text(capture->tenant_column));
 	if (value->type == jbvNull)
 		ereport(ERROR, (errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
@@ -209,7 +207,7 @@ capture_row(const Capture *capture, HeapTuple row)
 	if (row == NULL)
 		return NULL;
 	excluded_count = event_labels(capture->excluded_columns, &excluded);
-	document = row_as_json(capture->table, blank_excluded(capture, row, excluded, excluded_count));
+	document = row_as_json(capture, blank_excluded(capture, row, excluded, excluded_count));
 	if (is_part_of_removal(capture, document))
 		return NULL;
 	for (int i = 0; i < excluded_count; i++)
@@ -237,22 +235,6 @@ add_image(JsonbParseState **builder, const char *key, const CapturedRow *row)
 	pushJsonbValue(builder, WJB_VALUE, &value);
 }
 
-/* It takes the tenant's lock, so the answer holds for the append. */
-static bool
-stream_has_ended(const CapturedRow *row)
-{
-	EventReader *reader;
-	const Event *last;
-	bool ended;
-
-	states_require(row->tenant, append_lock_tenant(row->tenant), ACTION_ERASE);
-	reader = event_reader_open(row->tenant, SnapshotSelf);
-	last = event_reader_last_of_stream(reader, row->stream);
-	ended = last != NULL && event_ends_stream(last);
-	event_reader_close(reader);
-	return ended;
-}
-
 static void
 append_change(const Capture *capture, const char *type, const CapturedRow *old,
 			  const CapturedRow *new, bool leaves_stream)
@@ -262,31 +244,8 @@ append_change(const Capture *capture, const char *type, const CapturedRow *old,
 	JsonbParseState *builder = NULL;
 	Jsonb *data;
 
-	scope_require_allowed(row->tenant);
-
-	/* Rows that a deleted tenant has left in unprotected tables can be cleaned up at any time. */
-	if (old != NULL && tenants_state(row->tenant) == TENANT_DELETED)
+	if (!publish_admit(capture, row->tenant, old != NULL))
 		return;
-	scope_require_access(ACCESS_WRITE);
-
-	/* After an erasure the row must be able to go too, and its values must not come back. */
-	if (old != NULL && stream_has_ended(old))
-	{
-		if (leaves_stream)
-			ereport(
-				ERROR,
-				(errcode(ERRCODE_STREAM_CLOSED),
-				 errmsg(
-					 "a row of \"%s\" cannot change its key or tenant: stream \"%.*s\" is closed or erased",
-					 RelationGetRelationName(capture->table), NAME_FORMAT(old->stream)),
-				 errdetail("Its values would be published again in another stream."),
-				 errhint("Delete the row, and insert one with the values that may be published.")));
-		ereport(WARNING,
-				(errmsg("a change of the captured table \"%s\" makes no event",
-						RelationGetRelationName(capture->table)),
-				 errdetail("Stream \"%.*s\" is closed or erased.", NAME_FORMAT(old->stream))));
-		return;
-	}
 	order_admit(capture, row->tenant, row->stream, old != NULL ? old->version : NULL,
 				new != NULL ? new->version : NULL);
 
@@ -299,7 +258,10 @@ append_change(const Capture *capture, const char *type, const CapturedRow *old,
 						errmsg("the event of a captured row is larger than 64 MiB as jsonb"),
 						errhint("Have eventloom.capture_table() exclude the large columns.")));
 	command_single_event(&command, row->stream, EXPECT_ANY, cstring_to_text(type), data);
-	(void) append_execute(&command);
+	publish(capture, &command,
+			old == NULL		? ROW_ARRIVES
+			: leaves_stream ? ROW_MOVES_ON
+							: ROW_CHANGES);
 }
 
 void

@@ -5,7 +5,9 @@
 CREATE OR REPLACE FUNCTION eventloom._capture() RETURNS trigger
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_capture';
 
--- The trigger's condition, which is tested when the row changes and not at the commit.
+-- The trigger's condition, which is tested when the row changes and not at the commit. The second does both.
+CREATE OR REPLACE FUNCTION eventloom._note_writer() RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_note_writer';
 CREATE OR REPLACE FUNCTION eventloom._pin_scope() RETURNS boolean
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_pin_scope';
 
@@ -88,8 +90,8 @@ BEGIN
     END IF;
 
     RETURN format('CREATE CONSTRAINT TRIGGER eventloom_capture AFTER INSERT OR UPDATE OR DELETE ON %s
-                   DEFERRABLE INITIALLY DEFERRED FOR EACH ROW %s EXECUTE FUNCTION eventloom._capture(%L, %L, %L, %L)',
-                  "table", CASE WHEN tenant_column IS NULL THEN 'WHEN (eventloom._pin_scope())' END,
+                   DEFERRABLE INITIALLY DEFERRED FOR EACH ROW WHEN (eventloom.%s()) EXECUTE FUNCTION eventloom._capture(%L, %L, %L, %L)',
+                  "table", CASE WHEN tenant_column IS NULL THEN '_pin_scope' ELSE '_note_writer' END,
                   stream_prefix, coalesce(tenant_column, ''), key, exclude);
 END
 $$;

@@ -14,10 +14,12 @@
 #include "capture/options.h"
 #include "capture/order.h"
 #include "capture/setup.h"
+#include "capture/writers.h"
 #include "tenancy/scope.h"
 
 PG_FUNCTION_INFO_V1(eventloom_capture);
 PG_FUNCTION_INFO_V1(eventloom_capture_truncate);
+PG_FUNCTION_INFO_V1(eventloom_note_writer);
 PG_FUNCTION_INFO_V1(eventloom_pin_scope);
 
 Datum
@@ -25,6 +27,8 @@ eventloom_capture(PG_FUNCTION_ARGS)
 {
 	const TriggerData *trigger = call_trigger(fcinfo);
 	char **arguments = trigger->tg_trigger->tgargs;
+	HeapTuple old_row = NULL;
+	HeapTuple new_row;
 	Capture capture;
 
 	if (!TRIGGER_FIRED_AFTER(trigger->tg_event) || !TRIGGER_FIRED_FOR_ROW(trigger->tg_event) ||
@@ -40,10 +44,15 @@ eventloom_capture(PG_FUNCTION_ARGS)
 		OidInputFunctionCall(F_ARRAY_IN, arguments[ARGUMENT_EXCLUDED_COLUMNS], TEXTOID, -1)};
 
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
-		capture_change(&capture, NULL, trigger->tg_trigtuple);
+		new_row = trigger->tg_trigtuple;
 	else
-		capture_change(&capture, trigger->tg_trigtuple,
-					   TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ? trigger->tg_newtuple : NULL);
+	{
+		old_row = trigger->tg_trigtuple;
+		new_row = TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ? trigger->tg_newtuple : NULL;
+	}
+	if (trigger->tg_trigger->tgqual != NULL)
+		capture.writer = writers_find(old_row, new_row);
+	capture_change(&capture, old_row, new_row);
 	PG_RETURN_POINTER(NULL);
 }
 
@@ -63,8 +72,15 @@ eventloom_capture_truncate(PG_FUNCTION_ARGS)
 }
 
 Datum
+eventloom_note_writer(PG_FUNCTION_ARGS)
+{
+	writers_note();
+	PG_RETURN_BOOL(true);
+}
+
+Datum
 eventloom_pin_scope(PG_FUNCTION_ARGS)
 {
 	scope_pin();
-	PG_RETURN_BOOL(true);
+	return eventloom_note_writer(fcinfo);
 }

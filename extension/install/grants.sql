@@ -3,18 +3,18 @@
 SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     -- Policies, defaults, casts and triggers run as the querying role, whichever that is.
     'public', '{
-        eventloom, current_tenant, set_tenant, _current_tenant_uuid, _as_uuid, _current_tenant_bigint, _as_bigint,
-        _durable, _writable, _pin_scope,
+        eventloom, current_tenant, set_tenant, set_metadata, _current_tenant_uuid, _as_uuid, _current_tenant_bigint, _as_bigint,
+        _durable, _writable, _pin_scope, _note_writer,
         _expected_from, _expected_in, _expected_out, _expected_recv, _expected_send
     }'::name[],
 
     'eventloom_reader', '{
-        read_stream, read_log, read_query, stream_version, head_offset, list_streams, imported_offset, load_stream,
+        read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, imported_offset, load_stream,
         checkpoint, save_checkpoint, claim_tenant, release_claim, wait_for_events, wait_for_projection,
         projection_status, _projection_status, _status_scope, _status_tenants, _claim_among
     }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('events', 'scoped')),
 
-    'eventloom_writer', '{append, append_many, append_if, close_stream, save_snapshot}'::name[],
+    'eventloom_writer', '{append, append_on_commit, append_many, append_if, close_stream, save_snapshot}'::name[],
 
     'pg_monitor', '{metrics, _metrics}'::name[],
 

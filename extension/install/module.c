@@ -16,6 +16,8 @@
 #include "commit/standbys.h"
 #include "commit/wakeup.h"
 #include "log/append.h"
+#include "log/metadata.h"
+#include "log/on_commit.h"
 #include "projections/batch.h"
 #include "projections/inline.h"
 #include "projections/launcher.h"
@@ -35,11 +37,18 @@ has_async_projections(void)
 	return projections_exist(PROJECTION_ASYNC);
 }
 
+static bool
+has_inline_projections(void)
+{
+	return projections_exist(PROJECTION_INLINE);
+}
+
 void
 _PG_init(void)
 {
 	/* These let earlier folders reach later ones without including them. */
 	append_hook = inline_project;
+	append_has_handlers_hook = has_inline_projections;
 	wakeup_needs_runners_hook = has_async_projections;
 	fence_rows_travel_hook = left_rows_travel;
 
@@ -49,6 +58,8 @@ _PG_init(void)
 	standbys_init();
 	old_readers_init();
 	group_commit_init();
+	on_commit_init();
+	metadata_init();
 	wakeup_init();
 	batch_init();
 	launcher_init();

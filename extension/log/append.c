@@ -30,6 +30,24 @@
 #include "tenancy/scope.h"
 
 AppendHook append_hook;
+bool (*append_has_handlers_hook)(void);
+
+static bool
+is_customized(StoreTable which)
+{
+	Relation table = catalog_open_table(which, RowExclusiveLock);
+	bool customized = catalog_is_customized(which, table);
+
+	table_close(table, NoLock);
+	return customized;
+}
+
+bool
+append_runs_user_code(void)
+{
+	return is_customized(TABLE_EVENTS) || is_customized(TABLE_EVENT_TAGS) ||
+		   append_has_handlers_hook();
+}
 
 TenantState
 append_lock_tenant(const text *tenant)
@@ -84,26 +102,22 @@ check_condition(EventReader *reader, const AppendCondition *condition)
 					errhint("Read the query again and decide anew.")));
 }
 
-/* Checks the entry's expectation and returns the stream's version before it. */
-static int64
-check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
+void
+append_require_open(const Event *last)
 {
-	const Event *last = event_reader_last_of_stream(reader, entry->stream);
-	int64 version = last != NULL ? last->stream_version : 0;
+	if (last == NULL || !event_ends_stream(last))
+		return;
 
-	if (last != NULL && event_ends_stream(last) && entry->event_count > 0 && !erasing)
-	{
-		/* Unlike a conflict, this answer is final: a crash must not take it back. */
-		barrier_wait(last->writer);
-		ereport(ERROR, (errcode(ERRCODE_STREAM_CLOSED),
-						errmsg("stream \"%.*s\" is closed", NAME_FORMAT(entry->stream)),
-						errdetail("It ends with a %.*s event.", NAME_FORMAT(last->type))));
-	}
-	if (entry->previous != NULL)
-		version = entry->previous->version_after;
-	if (expected_matches(entry->expected, version))
-		return version;
+	/* Unlike a conflict, this answer is final: a crash must not take it back. */
+	barrier_wait(last->writer);
+	ereport(ERROR, (errcode(ERRCODE_STREAM_CLOSED),
+					errmsg("stream \"%.*s\" is closed", NAME_FORMAT(last->stream)),
+					errdetail("It ends with a %.*s event.", NAME_FORMAT(last->type))));
+}
 
+void
+append_refuse_version(const AppendEntry *entry, int64 version)
+{
 	counters_add(COUNTER_CONFLICTS, 1);
 	ereport(
 		ERROR,
@@ -112,6 +126,22 @@ check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
 		 errdetail("expected=%s actual=" INT64_FORMAT, expected_format(entry->expected), version),
 		 errhint("Read the stream again and decide anew.")));
 	pg_unreachable();
+}
+
+/* Checks the entry's expectation and returns the stream's version before it. */
+static int64
+check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
+{
+	const Event *last = event_reader_last_of_stream(reader, entry->stream);
+	int64 version = last != NULL ? last->stream_version : 0;
+
+	if (entry->event_count > 0 && !erasing)
+		append_require_open(last);
+	if (entry->previous != NULL)
+		version = entry->previous->version_after;
+	if (!expected_matches(entry->expected, version))
+		append_refuse_version(entry, version);
+	return version;
 }
 
 /* Checks each stream and completes its events into envelopes. */
@@ -138,7 +168,8 @@ number_events(EventReader *reader, AppendCommand *command)
 			event->append_id = command->append_id;
 			event->append_position = done;
 			event->recorded_at = now;
-			event_id_generate(&event->event_id, now);
+			if (!event->has_own_id)
+				event_id_generate(&event->event_id, now);
 		}
 	}
 }

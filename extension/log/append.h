@@ -22,6 +22,18 @@ extern bool append_execute(AppendCommand *command);
  */
 typedef void (*AppendHook)(const text *tenant, int64 head, void (*store)(void *batch), void *batch);
 extern AppendHook append_hook;
+extern bool (*append_has_handlers_hook)(void);
+
+/*
+ * Whether storing events can run a handler, a trigger or an expression of a user's. The answer
+ * holds to the end of the transaction, unless that adds one itself.
+ */
+extern bool append_runs_user_code(void);
+
+/* These raise LM006 if `last`, which may be NULL, ends its stream; and LM001. */
+extern void append_require_open(const Event *last);
+extern void append_refuse_version(const AppendEntry *entry, int64 version)
+	__attribute__((noreturn));
 
 /* The steps of append_execute, for an import, which numbers events itself. */
 extern TenantState append_lock_tenant(const text *tenant);

@@ -14,6 +14,21 @@ CREATE OR REPLACE FUNCTION eventloom.append(
 COMMENT ON FUNCTION eventloom.append(text, eventloom.expected_version, anycompatible, jsonb) IS
     'Appends events to a stream of the tenant in scope.';
 
+CREATE OR REPLACE FUNCTION eventloom.append_on_commit(
+    stream text, expected eventloom.expected_version, append_id anycompatible, events jsonb, tenant text DEFAULT NULL
+) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_append_on_commit';
+COMMENT ON FUNCTION eventloom.append_on_commit IS
+    'Queues an append for the commit, which then takes the tenant''s lock and checks the stream again.';
+
+CREATE OR REPLACE FUNCTION eventloom._store_queued(tenant text) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_store_queued';
+
+CREATE OR REPLACE FUNCTION eventloom.set_metadata(metadata jsonb) RETURNS jsonb
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_set_metadata';
+COMMENT ON FUNCTION eventloom.set_metadata IS
+    'Adds these keys to the metadata of every event that the rest of the transaction appends or captures.';
+
 CREATE OR REPLACE FUNCTION eventloom.append_many(append_id anycompatible, appends jsonb, tenant text DEFAULT NULL)
     RETURNS SETOF eventloom.append_result
     LANGUAGE c ROWS 2 AS 'MODULE_PATHNAME', 'eventloom_append_many';

@@ -1,6 +1,7 @@
 /*
  * append_functions.c
- *		SQL: append, append_many, append_if, close_stream, and the mark of an erasure.
+ *		SQL: append, append_on_commit, append_many, append_if, close_stream, and the mark of an
+ *erasure.
  */
 #include "postgres.h"
 
@@ -9,11 +10,15 @@
 #include "base/call.h"
 #include "base/name.h"
 #include "log/append.h"
+#include "log/metadata.h"
+#include "log/on_commit.h"
 #include "store/actor.h"
 #include "store/envelope.h"
 #include "tenancy/caller.h"
 
 PG_FUNCTION_INFO_V1(eventloom_append);
+PG_FUNCTION_INFO_V1(eventloom_append_on_commit);
+PG_FUNCTION_INFO_V1(eventloom_store_queued);
 PG_FUNCTION_INFO_V1(eventloom_append_many);
 PG_FUNCTION_INFO_V1(eventloom_append_if);
 PG_FUNCTION_INFO_V1(eventloom_close_stream);
@@ -32,9 +37,15 @@ expected_argument(FunctionCallInfo fcinfo, int position)
 static Datum
 execute(Rows *rows, AppendCommand *command)
 {
-	bool retry = append_execute(command);
 	Datum values[RESULT_COLUMNS];
 	bool nulls[RESULT_COLUMNS];
+	bool retry;
+
+	/* The mark of an erasure stays for good, and the metadata may name the person. */
+	if (!command->erasing)
+		metadata_apply(command, metadata_current());
+	on_commit_store_early(command->tenant);
+	retry = append_execute(command);
 
 	for (int i = 0; i < command->event_count; i++)
 	{
@@ -47,31 +58,54 @@ execute(Rows *rows, AppendCommand *command)
 }
 
 /* `first` is the position of the stream. */
-static Datum
-append_to_stream(FunctionCallInfo fcinfo, int tenant_position, int first)
+static void
+parse_append(AppendCommand *command, FunctionCallInfo fcinfo, int tenant_position, int first)
 {
-	AppendCommand command = {0};
 	ExpectedVersion expected;
 	text *stream;
-	Rows rows;
 
-	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
-	command.tenant = caller_tenant(fcinfo, tenant_position, ACCESS_WRITE);
+	command->tenant = caller_tenant(fcinfo, tenant_position, ACCESS_WRITE);
 	stream = call_name(fcinfo, first, "stream", MAX_STREAM_BYTES);
 	expected = expected_argument(fcinfo, first + 1);
-	command.append_id = call_append_id(fcinfo, first + 2);
-	command_parse_events(&command, stream, expected, call_document(fcinfo, first + 3, "events"),
+	command->append_id = call_append_id(fcinfo, first + 2);
+	command_parse_events(command, stream, expected, call_document(fcinfo, first + 3, "events"),
 						 ARGUMENT_PLACE("events"));
-	return execute(&rows, &command);
 }
 
 /* append(stream, expected, append_id, events), and the same with the tenant first */
 Datum
 eventloom_append(PG_FUNCTION_ARGS)
 {
+	AppendCommand command = {0};
+	Rows rows;
+
+	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
 	if (PG_NARGS() == 4)
-		return append_to_stream(fcinfo, NO_TENANT_ARGUMENT, 0);
-	return append_to_stream(fcinfo, 0, 1);
+		parse_append(&command, fcinfo, NO_TENANT_ARGUMENT, 0);
+	else
+		parse_append(&command, fcinfo, 0, 1);
+	return execute(&rows, &command);
+}
+
+/* append_on_commit(stream, expected, append_id, events, tenant) */
+Datum
+eventloom_append_on_commit(PG_FUNCTION_ARGS)
+{
+	Queued queued = {0};
+
+	parse_append(&queued.command, fcinfo, 4, 0);
+	metadata_apply(&queued.command, metadata_current());
+	queued.author = author_current();
+	on_commit_append(&queued);
+	PG_RETURN_VOID();
+}
+
+/* _store_queued(tenant) */
+Datum
+eventloom_store_queued(PG_FUNCTION_ARGS)
+{
+	on_commit_store_early(call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES));
+	PG_RETURN_VOID();
 }
 
 /* append_many(append_id, appends, tenant) */

@@ -6,6 +6,7 @@
 
 #include "catalog/pg_type.h"
 #include "utils/array.h"
+#include "utils/builtins.h"
 
 #include "base/name.h"
 #include "log/command.h"
@@ -34,10 +35,29 @@ document(JsonbValue *value)
 }
 
 static void
+name_place_on_error(void *place)
+{
+	errcontext("%s", input_describe(place));
+}
+
+static pg_uuid_t
+parse_event_id(const JsonbValue *value, Place *place)
+{
+	ErrorContextCallback context = {error_context_stack, name_place_on_error, place};
+	char *string = text_to_cstring(input_name(value, MAX_LABEL_BYTES, place));
+	Datum id;
+
+	error_context_stack = &context;
+	id = DirectFunctionCall1(uuid_in, CStringGetDatum(string));
+	error_context_stack = context.previous;
+	return *DatumGetUUIDP(id);
+}
+
+static void
 parse_event(Event *event, const JsonbValue *value, const Place *place)
 {
-	static const char *const keys[] = {"type", "data", "metadata", "tags", NULL};
-	JsonbValue values[4];
+	static const char *const keys[] = {"type", "data", "metadata", "tags", "event_id", NULL};
+	JsonbValue values[5];
 	EventContent content = {0};
 
 	input_object(value, keys, values, place);
@@ -46,6 +66,9 @@ parse_event(Event *event, const JsonbValue *value, const Place *place)
 	content.metadata = document(&values[2]);
 	content.tag_count = input_labels(&values[3], MAX_TAGS, &content.tags, KEY_PLACE("tags", place));
 	validation_set_content(event, &content, place);
+	event->has_own_id = !input_is_unset(&values[4]);
+	if (event->has_own_id)
+		event->event_id = parse_event_id(&values[4], KEY_PLACE("event_id", place));
 }
 
 static void
@@ -67,8 +90,8 @@ parse_entry_events(AppendCommand *command, JsonList *list, const Place *place)
 					NUMBERED_PLACE("event", list->next, place));
 }
 
-static void
-set_only_entry(AppendCommand *command, text *stream, ExpectedVersion expected)
+void
+command_set_only_entry(AppendCommand *command, text *stream, ExpectedVersion expected)
 {
 	command->entry_count = 1;
 	command->entries = palloc0(sizeof(AppendEntry));
@@ -89,7 +112,7 @@ command_parse_events(AppendCommand *command, text *stream, ExpectedVersion expec
 		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, place, "must hold at least one event");
 	allocate_events(command, list.count, place);
 	parse_entry_events(command, &list, place);
-	set_only_entry(command, stream, expected);
+	command_set_only_entry(command, stream, expected);
 }
 
 void
@@ -101,13 +124,7 @@ command_single_event(AppendCommand *command, text *stream, ExpectedVersion expec
 	validation_set_content(command->events,
 						   &(EventContent){type, PointerGetDatum(data), .may_end_stream = true},
 						   NUMBERED_PLACE("event", 1, NULL));
-	set_only_entry(command, stream, expected);
-}
-
-static void
-name_place_on_error(void *place)
-{
-	errcontext("%s", input_describe(place));
+	command_set_only_entry(command, stream, expected);
 }
 
 static ExpectedVersion

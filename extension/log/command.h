@@ -43,6 +43,9 @@ extern void command_parse_appends(AppendCommand *command, Jsonb *appends, const 
 extern void command_single_event(AppendCommand *command, text *stream, ExpectedVersion expected,
 								 text *type, Jsonb *data);
 
+/* Gives all of the command's events to one stream. */
+extern void command_set_only_entry(AppendCommand *command, text *stream, ExpectedVersion expected);
+
 /* Up to MAX_TAGS tags, as a text[]. */
 extern Datum command_tag_array(text **tags, int count);
 

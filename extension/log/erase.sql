@@ -46,7 +46,7 @@ DECLARE
 BEGIN
     PERFORM eventloom._check_name(stream, 'stream', 512), eventloom._check_name(reason, 'reason', 4096),
             eventloom._require_read_committed('erase_stream');
-    PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase'));
+    PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase')), eventloom._store_queued(tenant);
 
     last_version := eventloom._version(tenant, stream);
     SELECT e.type INTO last_type FROM eventloom.events e

@@ -1,12 +1,13 @@
 /*
  * read.c
- *		SQL: the reads: of a stream, of the log, and of their ends.
+ *		SQL: the reads: of a stream, of the log, of one append, and of their ends.
  *
  * All read with the statement's snapshot, as a SELECT would, and pass the read
  * barrier before they return anything.
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 
@@ -22,6 +23,7 @@ PG_FUNCTION_INFO_V1(eventloom_read_stream);
 PG_FUNCTION_INFO_V1(eventloom_load_stream);
 PG_FUNCTION_INFO_V1(eventloom_read_log);
 PG_FUNCTION_INFO_V1(eventloom_read_query);
+PG_FUNCTION_INFO_V1(eventloom_read_append);
 PG_FUNCTION_INFO_V1(eventloom_stream_version);
 PG_FUNCTION_INFO_V1(eventloom_head_offset);
 PG_FUNCTION_INFO_V1(eventloom_list_streams);
@@ -222,6 +224,38 @@ eventloom_read_query(PG_FUNCTION_ARGS)
 	scan = query_scan_begin(read.reader, &query, call_number(fcinfo, 1, "after_offset"), UNBOUNDED);
 	return return_matches(&rows, &read, scan, call_number_or(fcinfo, 2, "max_count", UNBOUNDED),
 						  NULL);
+}
+
+/* read_append(append_id, tenant). The events of one append have consecutive offsets. */
+Datum
+eventloom_read_append(PG_FUNCTION_ARGS)
+{
+	const Event *event;
+	Rows rows;
+	Read read;
+
+	call_begin_rows(&rows, fcinfo, ENVELOPE_COLUMNS);
+	read = begin_read(fcinfo, 1);
+	(void) call_required(fcinfo, 0, "append_id");
+	event = event_reader_first_of_append(read.reader, call_append_id(fcinfo, 0));
+	if (event != NULL)
+	{
+		int64 first = event->tenant_offset;
+
+		/* A scan would withhold the transaction's own events if its snapshot misses earlier ones.
+		 */
+		if (TransactionIdIsCurrentTransactionId(event->writer))
+		{
+			event_reader_close(read.reader);
+			read.reader = event_reader_open(read.tenant, SnapshotSelf);
+		}
+		event_reader_scan_log(read.reader, first, UNBOUNDED);
+		while ((event = event_reader_next(read.reader)) != NULL &&
+			   event->append_position == event->tenant_offset - first + 1)
+			envelope_add_row(&rows, hand_out(&read, event));
+	}
+	end_read(&read);
+	return call_end_rows(&rows);
 }
 
 /* stream_version(stream, tenant) */

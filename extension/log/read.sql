@@ -24,6 +24,11 @@ CREATE OR REPLACE FUNCTION eventloom.read_query(
 COMMENT ON FUNCTION eventloom.read_query IS
     'The events that match a query of types and tags, by offset; all of them by default.';
 
+CREATE OR REPLACE FUNCTION eventloom.read_append(append_id anycompatible, tenant text DEFAULT NULL)
+    RETURNS SETOF eventloom.envelope
+    LANGUAGE c STABLE PARALLEL SAFE ROWS 1 AS 'MODULE_PATHNAME', 'eventloom_read_append';
+COMMENT ON FUNCTION eventloom.read_append IS 'The events that were stored under an append id, if any.';
+
 CREATE OR REPLACE FUNCTION eventloom.stream_version(stream text, tenant text DEFAULT NULL) RETURNS bigint
     LANGUAGE c STABLE PARALLEL SAFE COST 50 AS 'MODULE_PATHNAME', 'eventloom_stream_version';
 COMMENT ON FUNCTION eventloom.stream_version IS 'The version of a stream''s last event, or 0.';

@@ -3,16 +3,21 @@
  *		Retries: an append id names one command in one tenant.
  *
  * Two commands are the same when their events agree in stream, type, data and
- * tags. Expectations, conditions and metadata may differ, because a retry may
+ * tags. Expectations, conditions, event ids and metadata may differ, because a retry may
  * have reloaded its state or carry a new trace id. No digest is stored: the
  * events themselves are compared, so an erased one leaves nothing to guess from.
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
+
 #include "base/name.h"
 #include "base/sqlstate.h"
 #include "commit/barrier.h"
 #include "log/retry.h"
+
+#define FEWER_EVENTS "That command has fewer events."
+#define MORE_EVENTS "That command has more events."
 
 /* Tags are a set: a retry may list them in another order. */
 static bool
@@ -56,6 +61,32 @@ refuse_reuse(const AppendCommand *command, const char *detail)
 					errhint("Give each command its own id, and repeat a command unchanged.")));
 }
 
+static void
+require_same_event(const AppendCommand *command, int index, const text *stream,
+				   const Event *earlier)
+{
+	const char *part = difference(earlier, &command->events[index], stream);
+
+	if (part != NULL)
+		refuse_reuse(command, psprintf("Event %d differs in its %s.", index + 1, part));
+}
+
+void
+retry_require_same(const AppendCommand *earlier, const AppendCommand *command)
+{
+	for (int i = 0; i < Min(earlier->event_count, command->event_count); i++)
+	{
+		Event event = earlier->events[i];
+
+		CHECK_FOR_INTERRUPTS();
+		event.stream = earlier->entries->stream;
+		require_same_event(command, i, command->entries->stream, &event);
+	}
+	if (earlier->event_count != command->event_count)
+		refuse_reuse(command,
+					 earlier->event_count < command->event_count ? FEWER_EVENTS : MORE_EVENTS);
+}
+
 static const Event *
 next_of_append(EventReader *reader, int position)
 {
@@ -84,20 +115,17 @@ retry_find(EventReader *reader, AppendCommand *command)
 		for (int i = 0; i < command->entries[e].event_count; i++, done++)
 		{
 			const Event *found = next_of_append(reader, done + 1);
-			const char *part;
 			Event stored;
 
 			if (found == NULL)
-				refuse_reuse(command, "That command has fewer events.");
+				refuse_reuse(command, FEWER_EVENTS);
 			event_copy(&stored, found);
-			part = difference(&stored, &command->events[done], command->entries[e].stream);
-			if (part != NULL)
-				refuse_reuse(command, psprintf("Event %d differs in its %s.", done + 1, part));
+			require_same_event(command, done, command->entries[e].stream, &stored);
 			command->events[done] = stored;
 			barrier_include(&barrier, stored.tenant_offset, stored.writer);
 		}
 	if (next_of_append(reader, done + 1) != NULL)
-		refuse_reuse(command, "That command has more events.");
+		refuse_reuse(command, MORE_EVENTS);
 
 	barrier_wait(barrier.writer);
 	return true;

@@ -14,4 +14,7 @@
  */
 extern bool retry_find(EventReader *reader, AppendCommand *command);
 
+/* Raises LM002 unless two commands, each for one stream and neither stored, are the same. */
+extern void retry_require_same(const AppendCommand *earlier, const AppendCommand *command);
+
 #endif

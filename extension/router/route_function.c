@@ -48,6 +48,21 @@ describe_column(Column *column, Oid type)
 	fmgr_info_cxt(receive, &column->receive, TopMemoryContext);
 }
 
+/* Scope and metadata are set in the argument, because that is sure to come before the call. */
+static char *
+argument_expression(int count, char *const *names, const Oid *types, int position)
+{
+	char *value = psprintf("$%d::%s", position + 1, format_type_be_qualified(types[position]));
+
+	if (strcmp(names[position], "tenant") != 0)
+		return value;
+	if (strcmp(names[count - 1], METADATA_ARGUMENT) != 0)
+		return psprintf("eventloom.set_tenant(%s)", value);
+	return psprintf("CASE WHEN eventloom.set_metadata($%d::pg_catalog.text::pg_catalog.jsonb) "
+					"IS NOT NULL THEN eventloom.set_tenant(%s) END",
+					count, value);
+}
+
 RemoteFunction *
 route_function_describe(const char *name, int count, char *const *names, const Oid *types,
 						Oid same_result_as)
@@ -83,10 +98,9 @@ route_function_describe(const char *name, int count, char *const *names, const O
 
 		getTypeBinaryOutputInfo(types[i], &send, &varlena);
 		fmgr_info_cxt(send, &function->send[i], TopMemoryContext);
-		appendStringInfo(&query, "%s%s => %s($%d::%s)", i == 0 ? "" : ", ",
-						 quote_identifier(names[i]),
-						 strcmp(names[i], "tenant") == 0 ? "eventloom.set_tenant" : "", i + 1,
-						 format_type_be_qualified(types[i]));
+		if (strcmp(names[i], METADATA_ARGUMENT) != 0)
+			appendStringInfo(&query, "%s%s => %s", i == 0 ? "" : ", ", quote_identifier(names[i]),
+							 argument_expression(count, names, types, i));
 	}
 	appendStringInfoChar(&query, ')');
 	function->query = MemoryContextStrdup(TopMemoryContext, query.data);

@@ -12,6 +12,9 @@
 
 #define MAX_ROUTED_ARGUMENTS 16
 
+/* The name of a last argument that is no argument there, but the text for set_metadata. */
+#define METADATA_ARGUMENT ""
+
 typedef struct RemoteFunction RemoteFunction;
 
 /*

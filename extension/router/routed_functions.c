@@ -8,13 +8,16 @@
  */
 #include "postgres.h"
 
+#include "catalog/namespace.h"
 #include "funcapi.h"
+#include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/hsearch.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
 #include "base/call.h"
+#include "log/metadata.h"
 #include "projections/wait.h"
 #include "router/route.h"
 #include "tenancy/caller.h"
@@ -23,10 +26,11 @@ PG_FUNCTION_INFO_V1(eventloom_route_read);
 PG_FUNCTION_INFO_V1(eventloom_route_checkpoint);
 PG_FUNCTION_INFO_V1(eventloom_route_write);
 PG_FUNCTION_INFO_V1(eventloom_route_append);
+PG_FUNCTION_INFO_V1(eventloom_route_refused);
 PG_FUNCTION_INFO_V1(eventloom_route_retired);
 
-/* One more is passed on, if the function has no tenant among them. */
-#define MAX_ARGUMENTS (MAX_ROUTED_ARGUMENTS - 1)
+/* The tenant and the transaction's metadata may be passed on as well. */
+#define MAX_ARGUMENTS (MAX_ROUTED_ARGUMENTS - 2)
 
 /* What is known of a routed function. Its arguments are recognized by their names. */
 typedef struct Proxy
@@ -34,8 +38,9 @@ typedef struct Proxy
 	Oid function;
 	Oid types[MAX_ARGUMENTS];
 	int tenant_position;
-	int timeout_position;	/* -1 unless it waits on purpose */
-	RemoteFunction *remote; /* takes the tenant, then the others */
+	int timeout_position;		   /* -1 unless it waits on purpose */
+	RemoteFunction *remote;		   /* takes the tenant, then the others */
+	RemoteFunction *with_metadata; /* and last the metadata; NULL unless it appends */
 } Proxy;
 
 static Proxy
@@ -72,6 +77,15 @@ describe_function(Oid function)
 	}
 	proxy.remote = route_function_describe(get_func_name(function), passed, passed_names,
 										   passed_types, function);
+	if (get_func_rettype(function) ==
+		GetSysCacheOid2(TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("append_result"),
+						ObjectIdGetDatum(get_namespace_oid("eventloom", false))))
+	{
+		passed_names[passed] = METADATA_ARGUMENT;
+		passed_types[passed++] = TEXTOID;
+		proxy.with_metadata = route_function_describe(get_func_name(function), passed, passed_names,
+													  passed_types, function);
+	}
 	return proxy;
 }
 
@@ -119,6 +133,7 @@ route(FunctionCallInfo fcinfo, Access access)
 {
 	Argument arguments[MAX_ROUTED_ARGUMENTS];
 	Proxy *proxy = find_proxy(fcinfo->flinfo->fn_oid);
+	RemoteFunction *remote = proxy->remote;
 	Scalar result = {.null = true};
 	long wait = 0;
 	int count = 0;
@@ -138,14 +153,19 @@ route(FunctionCallInfo fcinfo, Access access)
 		else if (i != proxy->tenant_position)
 			arguments[count++] = (Argument){proxy->types[i], PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
 	}
+	if (proxy->with_metadata != NULL && metadata_current()[0] != '\0')
+	{
+		remote = proxy->with_metadata;
+		arguments[count] = TEXT_ARGUMENT(cstring_to_text(metadata_current()));
+	}
 
 	if (fcinfo->flinfo->fn_retset)
 	{
-		route_call(tenant, proxy->remote, arguments, wait, call_add_row, &rows);
+		route_call(tenant, remote, arguments, wait, call_add_row, &rows);
 		return call_end_rows(&rows);
 	}
 	get_typlenbyval(get_func_rettype(proxy->function), &result.length, &result.by_value);
-	route_call(tenant, proxy->remote, arguments, wait, keep_scalar, &result);
+	route_call(tenant, remote, arguments, wait, keep_scalar, &result);
 	fcinfo->isnull = result.null;
 	return result.value;
 }
@@ -175,6 +195,17 @@ Datum
 eventloom_route_append(PG_FUNCTION_ARGS)
 {
 	return eventloom_route_write(fcinfo);
+}
+
+Datum
+eventloom_route_refused(PG_FUNCTION_ARGS)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg("an append cannot wait for the commit of the routing database"),
+			 errdetail("The tenant's events are in another database, which commits by itself."),
+			 errhint("Call eventloom_router.append() as a statement of its own, or connect to the "
+					 "database that eventloom_router.locate() names.")));
 }
 
 Datum

@@ -36,15 +36,17 @@ CREATE OR REPLACE FUNCTION eventloom_router._claim_routes(role oid, only_tenant 
 $$;
 
 -- Every function that a reader or a writer may call, and how it is routed. A "checkpoint" is a write that
--- readers may make, and so is a "claim", which has no tenant to go by. A "local" function would have no routed form.
+-- readers may make, and so is a "claim", which has no tenant to go by. A "refused" function only
+-- says why it is not routed, and a "local" one would have no routed form.
 CREATE OR REPLACE VIEW eventloom_router._data_functions (name, routing) WITH (security_invoker) AS
 SELECT unnest(f.names), f.routing
 FROM (VALUES
     ('write', '{append, append_many, append_if, close_stream, save_snapshot}'::name[]),
     ('checkpoint', '{save_checkpoint, release_claim}'),
-    ('read', '{read_stream, read_log, read_query, stream_version, head_offset, list_streams, load_stream,
+    ('read', '{read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, load_stream,
                imported_offset, checkpoint, wait_for_events, wait_for_projection}'),
-    ('claim', '{claim_tenant}')) f (routing, names);
+    ('claim', '{claim_tenant}'),
+    ('refused', '{append_on_commit}')) f (routing, names);
 
 -- Makes the routed form of each.
 CREATE OR REPLACE FUNCTION eventloom_router._define_routed_functions() RETURNS void
@@ -64,7 +66,7 @@ BEGIN
         WHERE f.routing <> 'local'
     LOOP
         -- 0.1.0 had an inner function behind each of these, which users' grants may name.
-        IF routed.proname NOT IN ('claim_tenant', 'release_claim') THEN
+        IF routed.proname NOT IN ('claim_tenant', 'release_claim', 'read_append', 'append_on_commit') THEN
             EXECUTE format('CREATE OR REPLACE FUNCTION eventloom_router.%I(text, text%s) RETURNS %s LANGUAGE c AS %L, %L',
                 '_' || routed.proname, routed.other_types, routed.result, 'MODULE_PATHNAME', 'eventloom_route_retired');
         END IF;
@@ -73,7 +75,8 @@ BEGIN
             'MODULE_PATHNAME', 'eventloom_route_' || routed.routing);
         EXECUTE format('COMMENT ON FUNCTION eventloom_router.%I(%s) IS %L',
             routed.proname, routed.identity,
-            CASE routed.routing WHEN 'claim' THEN 'Over all databases: ' ELSE 'In the tenant''s database: ' END || routed.description);
+            CASE routed.routing WHEN 'claim' THEN 'Over all databases: ' WHEN 'refused' THEN 'Not through the router: '
+                                ELSE 'In the tenant''s database: ' END || routed.description);
     END LOOP;
 END
 $$;

@@ -33,6 +33,9 @@ typedef struct Event
 	TimestampTz recorded_at;
 	int32 append_position;
 
+	/* For an event that is to be appended: the caller has given its id. */
+	bool has_own_id;
+
 	/* For an event that was read: the transaction that stored it. */
 	TransactionId writer;
 } Event;

@@ -26,13 +26,9 @@
 #include "tenancy/trigger_guard.h"
 #include "tenancy/write_intent.h"
 
-#define TENANT_SETTING "eventloom.tenant"
-
 /* Settings, so that errors undo them and parallel workers inherit them. */
 #define CONFINEMENT_SETTING "eventloom.confined_to"
 #define PIN_SETTING "eventloom.pinned_scope"
-#define INTERNAL_SETTING \
-	(GUC_NO_SHOW_ALL | GUC_NO_RESET_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE)
 
 static const char *const access_roles[] = {
 	[ACCESS_READ] = "eventloom_reader",
@@ -224,6 +220,19 @@ scope_require_allowed(const text *tenant)
 {
 	refresh_known();
 	require_allowed(tenant);
+}
+
+bool
+scope_allows(const text *tenant)
+{
+	refresh_known();
+	return is_allowed(tenant);
+}
+
+const char *
+scope_setting(void)
+{
+	return tenant_setting;
 }
 
 text *

@@ -8,6 +8,11 @@
 #include "tenancy/tenants.h"
 
 #define DEFAULT_TENANT "default"
+#define TENANT_SETTING "eventloom.tenant"
+
+/* The flags of a setting that only this library sets. */
+#define INTERNAL_SETTING \
+	(GUC_NO_SHOW_ALL | GUC_NO_RESET_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE)
 
 typedef enum Access
 {
@@ -36,7 +41,11 @@ extern text *scope_tenant_if_any(void);
 /* The scope, unchecked; empty if there is none, or if finding it would take a look-up. */
 extern const char *scope_claimed(void);
 
-/* Raises LM004 unless the current role could scope to the tenant. */
+/* The value of TENANT_SETTING. */
+extern const char *scope_setting(void);
+
+/* Whether the current role could scope to the tenant; the second raises LM004. */
+extern bool scope_allows(const text *tenant);
 extern void scope_require_allowed(const text *tenant);
 
 /*

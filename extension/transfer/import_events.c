@@ -19,6 +19,7 @@
 #include "base/sqlstate.h"
 #include "log/append.h"
 #include "log/event_id.h"
+#include "log/on_commit.h"
 #include "log/validation.h"
 #include "transfer/import_events.h"
 #include "transfer/import_source.h"
@@ -216,6 +217,7 @@ import_events(text *tenant, Oid relation_id)
 
 	SPI_connect();
 	source = import_source_open(relation_id);
+	on_commit_store_early(tenant);
 	state = append_lock_tenant(tenant);
 	states_require(tenant, state, ACTION_IMPORT_EVENTS);
 	start_after_earlier_imports(source, tenant);

@@ -1,5 +1,7 @@
 """Each data function is routed or listed as local, and routed calls pass arguments by name."""
 
+from harness import raises_sqlstate
+
 UNDECIDED = """
     SELECT p.proname FROM pg_proc p, aclexplode(p.proacl) a
     WHERE p.pronamespace = 'eventloom'::regnamespace AND p.proname !~ '^_'
@@ -30,3 +32,16 @@ def test_arguments_are_passed_by_name(fleet):
     client = fleet.client("acme")
     client.execute("""SELECT eventloom_router.append('s', 'any', NULL, '{"type": "A"}')""")
     assert client.execute("SELECT eventloom_router.stream_version('s')").fetchone() == (101,)
+
+
+def test_metadata_is_passed_on_and_an_append_cannot_wait_for_the_commit(fleet):
+    fleet.add_shard("one", "east")
+    fleet.create_tenant("acme")
+    client = fleet.client("acme")
+    append = """SELECT eventloom_router.append('s', 'any', {}, '{{"type": "A"}}')"""
+    client.execute(f"""SELECT eventloom.set_metadata('{{"user": "é"}}'); {append.format(1)}""")
+    client.execute(append.format(2))
+    assert [client.execute("SELECT metadata FROM eventloom_router.read_append(%s)", [n]).fetchall()
+            for n in (1, 2, 3)] == [[({"user": "é"},)], [({},)], []]
+    with raises_sqlstate("0A000", "locate()"):
+        client.execute(append.format(3).replace("append", "append_on_commit"))

@@ -1,0 +1,27 @@
+/*
+ * publish.h
+ *		With whose rights, and when, the event of a captured change is appended.
+ */
+#ifndef EVENTLOOM_PUBLISH_H
+#define EVENTLOOM_PUBLISH_H
+
+#include "capture/capture.h"
+#include "log/command.h"
+
+/* What a change does in the stream of its event. */
+typedef enum RowChange
+{
+	ROW_ARRIVES,
+	ROW_CHANGES, /* or is deleted */
+	ROW_MOVES_ON /* to another stream */
+} RowChange;
+
+/* The tenant of a row in a table that has no tenant column. */
+extern text *publish_scope(const Capture *capture);
+
+/* Raises an error unless the change may make an event. False if it needs none. */
+extern bool publish_admit(const Capture *capture, const text *tenant, bool row_existed);
+
+extern void publish(const Capture *capture, const AppendCommand *command, RowChange change);
+
+#endif

@@ -1,0 +1,103 @@
+/*
+ * metadata.c
+ *		The metadata that set_metadata gives to every event of a transaction.
+ *
+ * It is kept in a setting, so that it ends with the transaction and follows savepoints.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+
+#include "base/call.h"
+#include "log/metadata.h"
+#include "tenancy/scope.h"
+
+PG_FUNCTION_INFO_V1(eventloom_set_metadata);
+
+#define MAX_METADATA_BYTES (64 * 1024)
+
+static char *setting;
+
+void
+metadata_init(void)
+{
+	DefineCustomStringVariable(METADATA_SETTING, "What eventloom.set_metadata() has set.", NULL,
+							   &setting, "", PGC_SUSET, INTERNAL_SETTING, NULL, NULL, NULL);
+}
+
+const char *
+metadata_current(void)
+{
+	return setting;
+}
+
+static void
+require_object(Jsonb *metadata, const Place *place)
+{
+	if (!JB_ROOT_IS_OBJECT(metadata))
+	{
+		JsonbValue root = input_root(metadata);
+
+		input_refuse_type(&root, "an object", place);
+	}
+}
+
+void
+metadata_apply(AppendCommand *command, const char *metadata)
+{
+	Jsonb *shared;
+
+	if (metadata[0] == '\0')
+		return;
+
+	/* A superuser can put any text into the setting. */
+	shared = DatumGetJsonbP(DirectFunctionCall1(jsonb_in, CStringGetDatum(metadata)));
+	require_object(shared, &(Place){"setting", METADATA_SETTING});
+	if ((Size) command->event_count * VARSIZE(shared) > MAX_APPEND_BYTES)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("the transaction's metadata adds more than 64 MiB to this append"),
+						errhint("Append fewer events at a time, or set less metadata.")));
+
+	/* Of two equal keys, the second operand's stays. An empty operand costs no copy. */
+	for (int i = 0; i < command->event_count; i++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		command->events[i].metadata =
+			DirectFunctionCall2(jsonb_concat, JsonbPGetDatum(shared), command->events[i].metadata);
+	}
+}
+
+static char *
+checked_text(Jsonb *metadata)
+{
+	char *string = NULL;
+
+	require_object(metadata, ARGUMENT_PLACE("metadata"));
+	if (VARSIZE(metadata) <= MAX_METADATA_BYTES)
+		string = JsonbToCString(NULL, &metadata->root, (int) VARSIZE(metadata));
+	if (string == NULL || strlen(string) > MAX_METADATA_BYTES)
+		input_refuse(ERRCODE_PROGRAM_LIMIT_EXCEEDED, ARGUMENT_PLACE("metadata"),
+					 "is larger than 64 KiB");
+	return JB_ROOT_COUNT(metadata) > 0 ? string : "";
+}
+
+/* set_metadata(metadata) */
+Datum
+eventloom_set_metadata(PG_FUNCTION_ARGS)
+{
+	Jsonb *metadata = DatumGetJsonbP(event_empty_object());
+
+	if (call_has(fcinfo, 0))
+	{
+		Jsonb *given = call_document(fcinfo, 0, "metadata");
+		JsonbValue root = input_root(given);
+
+		if (!input_is_unset(&root))
+			metadata = given;
+	}
+	set_config_option(METADATA_SETTING, checked_text(metadata), PGC_SUSET, PGC_S_SESSION,
+					  GUC_ACTION_LOCAL, true, 0, false);
+	PG_RETURN_JSONB_P(metadata);
+}

@@ -1,0 +1,122 @@
+"""set_metadata, the caller's own event ids, and who a captured change is from."""
+
+import uuid
+
+import pytest
+from psycopg.types.json import Jsonb
+
+from harness import raises_sqlstate
+
+from .shop import append, queue
+
+TABLES = """
+    CREATE TABLE teams (org text, id int PRIMARY KEY);
+    CREATE TABLE users (id int PRIMARY KEY, team int REFERENCES teams ON DELETE CASCADE);
+    GRANT ALL ON teams, users TO {role};
+    SELECT eventloom.capture_table('teams', 'team-', 'org'), eventloom.capture_table('users', 'user-')"""
+
+
+def set_metadata(conn, metadata):
+    return conn.execute("SELECT eventloom.set_metadata(%s)", [Jsonb(metadata)]).fetchone()[0]
+
+
+def test_metadata_is_settled_at_each_call_and_ends_with_the_transaction(shop):
+    conn = shop.connect()
+    with conn.transaction():
+        assert set_metadata(conn, {"user": "é", "ip": 1}) == {"user": "é", "ip": 1}
+        queue(conn, events=[{"type": "T"}, {"type": "T", "metadata": {"ip": None, "own": 2}}])
+        with conn.transaction(force_rollback=True):
+            set_metadata(conn, {"undone": True})
+        append(conn)
+        set_metadata(conn, {"user": "b"})
+        conn.execute("SELECT eventloom.close_stream('s', 'any')")
+        assert set_metadata(conn, None) == {}
+        queue(conn, "t")
+        set_metadata(conn, {"late": True})
+    append(conn, "t")
+    assert shop.log(column="metadata") == [
+        {"user": "é", "ip": 1}, {"user": "é", "ip": None, "own": 2}, {"user": "é", "ip": 1},
+        {"user": "b"}, {}, {}]
+
+    shop.db.execute("""SELECT eventloom.set_metadata('{"user": "b"}');
+                       SELECT eventloom.erase_stream('a', 's', 'asked to')""")
+    assert shop.log(column="metadata") == [{}] * 7
+
+
+def test_bad_metadata_is_refused(shop):
+    conn = shop.connect()
+    for sqlstate, metadata in (("22023", [1]), ("22023", '{"a": 1}'), ("54000", {"a": "x" * 70000})):
+        with raises_sqlstate(sqlstate):
+            set_metadata(conn, metadata)
+    with raises_sqlstate("54000"), conn.transaction():
+        set_metadata(conn, {"a": "x" * 60000})
+        queue(conn, events=[{"type": "T"}] * 2000)
+
+
+@pytest.mark.parametrize("call", [append, queue])
+def test_an_event_may_bring_its_id(shop, call):
+    conn, own, nil = shop.connect(), uuid.uuid4(), uuid.UUID(int=0)
+    given = [str(own).upper(), own.hex, str(nil), None]
+    call(conn, append_id="x", events=[{"type": "T", "event_id": each} for each in given])
+    call(conn, append_id="x", events=[{"type": "T"}] * 4)
+    *kept, made = shop.log(column="event_id")
+    assert (kept, made.version) == ([own, own, nil], 7)
+    for sqlstate, bad in (("22P02", "order-1"), ("22023", 7)):
+        with raises_sqlstate(sqlstate, '"event_id" of event 1'):
+            call(conn, events={"type": "T", "event_id": bad})
+
+    shop.as_owner("""CREATE TEMP TABLE saved AS SELECT * FROM eventloom.export_tenant('a');
+                     SELECT eventloom.import_tenant('c', 'saved')""")
+    assert shop.log("c", "event_id") == [*kept, made]
+
+
+def test_a_captured_change_has_the_metadata_of_its_moment(shop):
+    shop.as_owner(TABLES.format(role=shop.role))
+    conn = shop.connect()
+    with conn.transaction():
+        for user, change in enumerate(["INSERT INTO teams VALUES ('a', 1)",
+                                       "INSERT INTO users VALUES (1, NULL)",
+                                       "UPDATE users SET team = 1", "DELETE FROM teams"]):
+            set_metadata(conn, {"user": user})
+            conn.execute(change)
+        with conn.cursor().copy("COPY teams FROM STDIN") as rows:
+            rows.write_row(["a", 2])
+        set_metadata(conn, {"user": "later"})
+    assert shop.log(column="metadata -> 'user'") == [0, 1, 2, 3, 3, 3]
+
+
+def test_an_immediate_capture_is_stored_after_the_queue_and_can_be_read(shop):
+    shop.as_owner(TABLES.format(role=shop.role))
+    shop.connect().execute("""DO $$ BEGIN
+        COMMIT;
+        PERFORM eventloom.append_on_commit('s', 0, NULL, '{"type": "T"}');
+        INSERT INTO teams VALUES ('a', 1);
+        SET CONSTRAINTS ALL IMMEDIATE;
+        ASSERT eventloom.head_offset() = 2;
+        INSERT INTO teams VALUES ('a', 2);
+        ASSERT eventloom.head_offset() = 3; END $$""")
+    assert shop.log() == ["s", "team-1", "team-2"]
+
+
+def test_a_security_definer_function_writes_for_a_role_without_rights(shop):
+    visitor, definer = shop.db.create_role(), shop.db.create_role("eventloom_writer")
+    shop.as_owner(f"""{TABLES.format(role=f'{visitor}, {definer}')};
+                      SELECT eventloom.grant_tenant('b', '{definer}')""")
+    shop.db.execute("""
+        CREATE FUNCTION sign_up(org text, id int) RETURNS void SECURITY DEFINER SET search_path = ''
+        BEGIN ATOMIC
+            INSERT INTO teams VALUES (org, id); INSERT INTO users VALUES (id, NULL);
+        END""", user=definer)
+    conn = shop.db.connect(visitor)
+    with conn.transaction():
+        set_metadata(conn, {"user": "visitor"})
+        conn.execute("SELECT sign_up('b', 1)")
+    assert shop.log("b", "stream || metadata") == [
+        'team-1{"user": "visitor"}', 'user-1{"user": "visitor"}']
+
+    # The function's rights reach neither another tenant nor the visitor's own writes.
+    for statement in ("SELECT sign_up('a', 2)",
+                      "SELECT sign_up('b', 2); INSERT INTO teams VALUES ('b', 3)"):
+        with raises_sqlstate("LM004"):
+            conn.execute(statement)
+    assert (shop.log("a"), len(shop.log("b"))) == ([], 2)
