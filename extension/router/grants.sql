@@ -5,7 +5,7 @@ SELECT eventloom._set_privileges('eventloom_router', pg_catalog.jsonb_build_obje
     'eventloom_reader', '{eventloom_router, locate, claim_tenant}'
         || ARRAY(SELECT name FROM eventloom_router._data_functions WHERE routing IN ('read', 'checkpoint')),
 
-    'eventloom_writer', ARRAY(SELECT name FROM eventloom_router._data_functions WHERE routing = 'write'),
+    'eventloom_writer', ARRAY(SELECT name FROM eventloom_router._data_functions WHERE routing IN ('write', 'refused')),
 
     'eventloom_admin', '{
         eventloom_router, servers, databases, shards, placements, moves, old_copies, migrations, migration_results,

@@ -27,6 +27,8 @@ GRANT SELECT ON own_mark TO PUBLIC;
 CREATE TABLE public.calls (name text, writes boolean, statement text);
 INSERT INTO calls VALUES
     ('append', true, $$SELECT tenant_offset - 1 FROM append(%L, 's', 'any', NULL, '{"type": "T"}')$$),
+    ('append_on_commit', true, $$SELECT head_offset() FROM append_on_commit('s', 'any', NULL, '{"type": "T"}', %L)$$),
+    ('read_append', false, $$SELECT head_offset() + count(*) FROM read_append('unused', %L)$$),
     ('append_many', true,
      $$SELECT tenant_offset - 1 FROM append_many(NULL, '{"stream": "s", "expected": "any", "events": {"type": "T"}}', %L)$$),
     ('append_if', true, $$SELECT tenant_offset - 1 FROM append_if('s', '{"after": 9, "query": []}', NULL, '{"type": "T"}', %L)$$),
@@ -55,7 +57,7 @@ INSERT INTO selects VALUES
 
 SELECT set_eq($$SELECT proname::text FROM pg_proc WHERE pronamespace = 'eventloom'::regnamespace AND proname !~ '^_'
                 AND has_function_privilege('eventloom_writer', oid, 'EXECUTE')$$,
-              $$SELECT name FROM calls UNION VALUES ('claim_tenant'), ('set_tenant'), ('current_tenant')$$,
+              $$SELECT name FROM calls UNION VALUES ('claim_tenant'), ('set_tenant'), ('set_metadata'), ('current_tenant')$$,
               'the matrix has every data function that takes a tenant');
 
 CREATE PROCEDURE public.fill(tenant text) LANGUAGE plpgsql AS $$

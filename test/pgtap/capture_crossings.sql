@@ -113,7 +113,7 @@ SELECT protect_table('owners'), protect_table('pets'), capture_table('owners', '
 RESET ROLE;
 SELECT outcome('app', t, format('INSERT INTO owners (id) VALUES (%1$s); INSERT INTO pets (id, owner) VALUES (%1$s, %1$s)', n))
 FROM unnest('{leaving, moving}'::text[]) WITH ORDINALITY u (t, n);
-SELECT _fence('moving');
+SELECT _set_state('moving', 'moved', 'move_tenant');
 SELECT is(outcome('app', 'moving', 'DELETE FROM pets'), 'LM005', 'the rows of a moving tenant cannot change');
 SELECT lives_ok($$DO 'BEGIN WHILE _discard_batch(''moving'', true) LOOP END LOOP; END'$$, 'but its old copy can be discarded');
 SET ROLE boss;

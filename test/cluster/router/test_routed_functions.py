@@ -39,7 +39,7 @@ def test_metadata_is_passed_on_and_an_append_cannot_wait_for_the_commit(fleet):
     fleet.create_tenant("acme")
     client = fleet.client("acme")
     append = """SELECT eventloom_router.append('s', 'any', {}, '{{"type": "A"}}')"""
-    client.execute(f"""SELECT eventloom.set_metadata('{{"user": "é"}}'); {append.format(1)}""")
+    client.execute(f"""{append.format(1)} FROM eventloom.set_metadata('{{"user": "é"}}')""")
     client.execute(append.format(2))
     assert [client.execute("SELECT metadata FROM eventloom_router.read_append(%s)", [n]).fetchall()
             for n in (1, 2, 3)] == [[({"user": "é"},)], [({},)], []]

@@ -55,7 +55,9 @@ def test_the_tours(updated, old_schema, tmp_path):
         update(old_schema)
     outputs = run_driver(old_schema, "regress/pg_regress", release.sources(),
                          ["errors", "orders", "signatures"], tmp_path)
-    require_same_lines(*outputs["errors"])
+    found, expected = outputs["errors"]
+    # A hint lists the keys of an event, and there is one more.
+    require_same_lines([line.replace('"tags", "event_id".', '"tags".') for line in found], expected)
     found, expected = outputs["orders"]
     # The tour registers its handler as a superuser, which now draws a warning.
     warning = ("WARNING:  handler public.track_order will run as a role that bypasses "
