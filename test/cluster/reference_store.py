@@ -1,6 +1,7 @@
 """The documented behaviour of one tenant's log, as plain lists, for test_model.py."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 
 class Refused(Exception):
@@ -18,11 +19,12 @@ class Event:
     offset: int = 0
     append_id: str | None = None
     erased: bool = False
+    event_id: str | None = None     # only the caller's own
 
     @staticmethod
     def parse(stream, event):
         return Event(stream, event["type"], event.get("data", {}), event.get("metadata") or {},
-                     frozenset(event.get("tags") or ()))
+                     frozenset(event.get("tags") or ()), event_id=event.get("event_id"))
 
     def repeats(self, stored):
         return (self.stream, self.type) == (stored.stream, stored.type) and (
@@ -33,9 +35,35 @@ class Event:
                                 and self.tags >= set(item.get("tags") or ()) for item in query)
 
 
+def with_metadata(shared, events):
+    return [{**event, "metadata": shared | (event.get("metadata") or {})} for event in events]
+
+
+def is_retry(wanted, earlier):
+    """`earlier` has the events that already bear the append id."""
+    if earlier and (len(earlier) != len(wanted) or not all(map(Event.repeats, wanted, earlier))):
+        raise Refused("LM002")
+    return bool(earlier)
+
+
+class Command(NamedTuple):
+    append_id: str | None
+    stream: str
+    expected: int | str
+    events: list[dict]
+
+    def parsed(self):
+        return [Event.parse(self.stream, event) for event in self.events]
+
+    def exact_version(self):
+        return {"any": None, "stream_exists": None, "no_stream": 0}.get(self.expected,
+                                                                        self.expected)
+
+
 @dataclass
 class Log:
     events: list[Event] = field(default_factory=list)
+    queue: list[Command] = field(default_factory=list)
     suspended: bool = False
 
     def stream(self, name):
@@ -44,14 +72,46 @@ class Log:
     def query(self, query, after=0):
         return [event for event in self.events[after:] if event.matches(query)]
 
+    def of_append(self, append_id):
+        return [event for event in self.events if append_id and event.append_id == append_id]
+
+    def foreseen_version(self, stream):
+        """The least version after the queue, and whether other writers could not raise it."""
+        version, certain = len(self.stream(stream)), False
+        for command in self.queue:
+            if command.stream == stream:
+                if command.exact_version() is not None:
+                    version, certain = command.exact_version(), True
+                version += len(command.events)
+        return version, certain
+
+    def enqueue(self, command):
+        """Refuses only what is sure to fail at the commit. Returns whether it is a retry."""
+        if self.suspended:
+            raise Refused("LM005")
+        queued = [event for other in self.queue for event in other.parsed()
+                  if command.append_id and other.append_id == command.append_id]
+        if is_retry(command.parsed(), queued or self.of_append(command.append_id)):
+            return True
+        self._check(command.stream, "any", writing=True)
+        version, certain = self.foreseen_version(command.stream)
+        wanted = command.exact_version()
+        if wanted is not None and (wanted < version or certain and wanted > version):
+            raise Refused("LM001")
+        self.queue.append(command)
+        return False
+
+    def store_queue(self):
+        while self.queue:
+            append_id, *entry = self.queue.pop(0)
+            self.append(append_id, [entry])
+
     def append(self, append_id, entries, condition=None):
         """Entries are (stream, expected, events). Returns the events and whether it is a replay."""
         if self.suspended:
             raise Refused("LM005")
         wanted = [Event.parse(stream, event) for stream, _, events in entries for event in events]
-        if earlier := [e for e in self.events if append_id and e.append_id == append_id]:
-            if len(earlier) != len(wanted) or not all(map(Event.repeats, wanted, earlier)):
-                raise Refused("LM002")
+        if is_retry(wanted, earlier := self.of_append(append_id)):
             return earlier, True
         if condition and self.query(condition["query"], condition.get("after", 0)):
             raise Refused("LM007")
@@ -65,8 +125,8 @@ class Log:
         self.events = draft.events
         return added, False
 
-    def close(self, stream, expected):
-        return self.append(None, [(stream, expected, [{"type": "$closed"}])])
+    def close(self, stream, expected, metadata):
+        return self.append(None, [(stream, expected, [{"type": "$closed", "metadata": metadata}])])
 
     def erase(self, stream):
         events = self.stream(stream)

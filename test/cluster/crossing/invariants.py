@@ -61,6 +61,10 @@ ERASED_STAYS_ERASED = """
     WHERE tenant = $1 AND x.type = '$erased' AND e.stream_version < x.stream_version
       AND (e.data IS NOT NULL OR e.tags <> '{}' OR e.metadata <> '{}')"""
 
+IDS_AND_METADATA_AS_GIVEN = """
+    SELECT * FROM eventloom.events WHERE tenant = $1
+      AND data -> 'given' <> jsonb_build_object('event_id', event_id, 'metadata', metadata)"""
+
 ROWS_AS_EVENTS = " UNION ALL ".join(
     f"""SELECT '{table}-' || id, NULL, to_jsonb(t) - ARRAY{['tenant', *excluded]}, NULL
         FROM {table} t WHERE tenant = $1""" for table, excluded in CAPTURED.items())
@@ -89,6 +93,7 @@ INVARIANTS = {
     "only_poison_stops_a_model": ONLY_POISON_STOPS_A_MODEL,
     "nothing_is_ahead_of_log": NOTHING_AHEAD_OF_LOG,
     "erased_stays_erased": ERASED_STAYS_ERASED,
+    "ids_and_metadata_are_as_given": IDS_AND_METADATA_AS_GIVEN,
     "tables_replay_events": TABLES_REPLAY_EVENTS,
 }
 

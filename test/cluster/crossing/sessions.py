@@ -59,6 +59,9 @@ class Transaction:
     tenants: set[str] = field(default_factory=set)
     stops_runners: bool = False
     stops_everyone: bool = False
+    late_errors: set[str] = field(default_factory=set)      # what storing its queue may raise
+    queued: set[tuple[str, str]] = field(default_factory=set)   # see queued.py
+    kept: set[str] = field(default_factory=set)
 
 
 class Session:

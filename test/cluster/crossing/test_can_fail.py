@@ -11,6 +11,7 @@ from . import closing
 from .bystander import BYSTANDER
 from .campaign import Campaign
 from .invariants import INVARIANTS
+from .queued import NOTE
 from .sessions import Broken, as_sql
 from .steps import STEPS
 from .store import SERVER_SETTINGS
@@ -34,6 +35,9 @@ CORRUPTIONS = [
     ("nothing_is_ahead_of_log", "UPDATE eventloom.checkpoints SET tenant_offset = 1000"),
     ("nothing_is_ahead_of_log", "UPDATE eventloom.snapshots SET stream_version = 1000"),
     ("erased_stays_erased", "UPDATE eventloom.events SET type = '$erased' WHERE stream = 's2'"),
+    ("ids_and_metadata_are_as_given", f"""UPDATE eventloom.events SET data = jsonb_build_object(
+        'given', '{{"metadata": {{"user": 1}}}}' || jsonb_build_object('event_id', event_id))
+        WHERE {FIRST}"""),
     ("tables_replay_events", "UPDATE accounts SET balance = -1"),
     ("tables_replay_events", "DELETE FROM devices"),
     ("tables_replay_events", f"INSERT INTO devices VALUES ('{BYSTANDER}', 9)"),
@@ -87,6 +91,15 @@ def test_a_blocked_bystander(shared, damage):
     damage("SELECT FROM eventloom.checkpoints FOR UPDATE")
     with pytest.raises(Broken, match="bystander_not_blocked: 55P03"):
         shared.bystander.check_not_blocked()
+
+
+def test_a_queued_event_that_the_commit_does_not_store(shared):
+    session, event_id = shared.sessions[0], "00000000-0000-0000-0000-000000000001"
+    shared.transactions.begin(session, session.level, guards_each_step=False)
+    session.transaction.queued.add((BYSTANDER, event_id))
+    session.run(NOTE.format(event_id))
+    with pytest.raises(Broken, match="commit_stores_the_queue"):
+        shared.transactions.end(session.transaction, "COMMIT")
 
 
 def test_the_checks_of_the_whole_store(campaign):

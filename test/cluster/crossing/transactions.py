@@ -2,6 +2,7 @@
 
 import itertools
 
+from .queued import check_stored, still_queued
 from .sessions import EVERY_TENANT, READ_COMMITTED, Broken, Refused, Transaction
 
 # What deferred triggers can raise: those of captured tables, and of a foreign key.
@@ -39,12 +40,16 @@ class Transactions:
         session = transaction.session
         if verb == "COMMIT":
             self.unchecked |= transaction.tenants
+        succeeded = True
         if transaction.gid:
             (self._manager if session.transaction else session).run(
                 f"{verb} PREPARED '{transaction.gid}'")
         else:
-            self._leave(transaction, verb)
+            succeeded = self._leave(transaction, verb)
         self.open.remove(transaction)
+        if transaction.queued:
+            check_stored(self._manager, transaction.queued,
+                         transaction.kept if succeeded and verb == "COMMIT" else set())
 
     def prepare(self, transaction):
         transaction.gid = f"prepared-{next(self._gids)}"
@@ -59,7 +64,10 @@ class Transactions:
     def _leave(self, transaction, statement):
         """Whether it succeeded. Either way the session is outside a transaction afterwards."""
         session = transaction.session
-        acceptable = DEFERRED_ERRORS | self.excuses(session, transaction.tenants)
+        acceptable = (DEFERRED_ERRORS | transaction.late_errors
+                      | self.excuses(session, transaction.tenants))
+        if transaction.queued and statement != "ROLLBACK":
+            transaction.kept = still_queued(session)
         session.transaction = None
         try:
             session.run(statement)

@@ -25,6 +25,7 @@ class Step:
     stops_everyone: bool = False        # DDL, for which even the bystander may have to wait
     stops_runners: bool = False         # it locks an async projection's checkpoint
     commits: bool = False               # a procedure, which cannot run in a transaction
+    queues: bool = False                # its errors may also come from a later step or the commit
     clears_way: float = 0               # how often the transactions in its way commit first
 
     @property
@@ -78,6 +79,8 @@ class Turn:
             transaction.tenants |= self.touches
             transaction.stops_everyone |= self.step.stops_everyone
             transaction.stops_runners |= self.step.stops_runners or self.step.stops_everyone
+            if self.step.queues:
+                transaction.late_errors.update(self.step.accepts.split())
             if transaction.guards_each_step:
                 statements = ("SAVEPOINT step", *statements)
         try:
@@ -100,6 +103,8 @@ class Turn:
             acceptable.discard("LM005")
         if self.step.needs_read_committed and self.session.level != READ_COMMITTED:
             acceptable.add("25000")
+        if self.session.transaction:
+            acceptable |= self.session.transaction.late_errors
         return acceptable | self.transactions.excuses(self.session, self.touches)
 
     def _recover(self, transaction):
