@@ -6,10 +6,12 @@ Each is a valid literal of its type, so that it gets past the parser and into th
 import json
 
 EVENT = {"type": "A", "data": {"n": 1}, "metadata": {"trace": 1}, "tags": ["t", "u"]}
+OWN_ID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
 QUERY = [{"types": ["A", "B"], "tags": ["t"]}, {"tags": ["u", "t"]}, {"types": ["C"]}]
 
 DOCUMENTS = {
-    "events": [EVENT, [EVENT, EVENT]],
+    "events": [EVENT, [EVENT, {**EVENT, "event_id": OWN_ID}]],
+    "metadata": [{"user": "u-1", "trace": {"id": 2}}, {}],
     "appends": [[{"stream": "s", "expected": "any", "events": [EVENT]},
                  {"stream": "new", "expected": 0}]],
     "query": [QUERY, QUERY[0]],
@@ -80,6 +82,8 @@ def hostile_json(random):
     """As text, because Python cannot hold the deepest and the largest."""
     return random.choice([
         lambda: json.dumps(random.choice(TEXTS)),
+        lambda: json.dumps(random.choice([OWN_ID[:-1], OWN_ID + "0", OWN_ID.upper(), "{" + OWN_ID,
+                                          OWN_ID.replace("-", ""), OWN_ID.replace("a", "é")])),
         lambda: random.choice(whole_numbers(65) + ["0.5", "1.0", "-0.0", "1e-999", "1e9999"]),
         lambda: random.choice(["null", "true", "[]", "{}", "[[]]", "[{}]", "[null]", '{"": ""}']),
         lambda: random.choice(["[" * 500 + "]" * 500, '{"type":' * 500 + "1" + "}" * 500]),

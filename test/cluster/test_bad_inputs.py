@@ -31,6 +31,7 @@ class Fuzzer:
         self.outcomes = defaultdict(Counter)
         self.internal_errors = {}
         self.hostile_calls = 0
+        self.endings = Counter()
 
         self.conn = db.connect(furnish(db))
         self.conn.execute("SET eventloom.tenant = 'acme'")
@@ -43,10 +44,22 @@ class Fuzzer:
         procedures = [routine for routine in self.routines if routine.is_procedure]
         weights = [1 + 2 * len(routine.types) for routine in functions]
         for _ in range(count // 20):
-            with self.conn.transaction(force_rollback=True):
-                for routine in self.random.choices(functions, weights, k=19):
-                    self.call(routine)
+            self.conn.execute("BEGIN")
+            for routine in self.random.choices(functions, weights, k=19):
+                self.call(routine)
+            self.prepare_and_roll_back()
             self.call(self.random.choice(procedures))
+
+    def prepare_and_roll_back(self):
+        """What the calls have queued is stored as at a commit, and yet nothing is kept."""
+        try:
+            self.conn.execute("PREPARE TRANSACTION 'bad inputs'")
+        except psycopg.Error as error:
+            assert not self.conn.closed and not error.sqlstate.startswith("XX"), error
+            self.endings[error.sqlstate] += 1
+        else:
+            self.conn.execute("ROLLBACK PREPARED 'bad inputs'")
+            self.endings["ok"] += 1
 
     def arguments(self, routine):
         """One or two are hostile, so that the checks of the others do not stop the call early."""
@@ -127,9 +140,12 @@ def test_bad_inputs_are_refused_in_an_orderly_way(db, soak, report):
     assert set(fuzzer.outcomes) == {routine.name for routine in fuzzer.routines}
     assert totals["42883"] < totals.total() / 50, "the calls should reach the routines"
     assert totals.total() / 10 < totals["ok"] < totals.total() * 0.9
+    assert fuzzer.outcomes["append_on_commit"]["ok"]
+    assert fuzzer.endings["ok"] > fuzzer.endings.total() / 2
     if soak:
         assert fuzzer.hostile_calls >= 100_000
         assert [name for name, outcomes in fuzzer.outcomes.items()
                 if not outcomes["ok"] and not name.startswith("_")] == []
     report(f"{totals.total()} calls of {len(fuzzer.routines)} routines, {fuzzer.hostile_calls} "
-           f"with a hostile argument: {dict(totals.most_common())}")
+           f"with a hostile argument: {dict(totals.most_common())}; "
+           f"at the end of a transaction: {dict(fuzzer.endings)}")

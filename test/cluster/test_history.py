@@ -45,9 +45,11 @@ def survive(campaign, blows, report):
     history, stored = record(campaign, blows)
     assert {promise: how[:3] for promise, how in check(history, stored).items()} == {}
     outcomes = Counter(command.outcome.value for command in history.commands)
+    queued = sum(command.queued for command in history.commands if command.answers)
+    assert queued
     report(f"{len(blows)} faults, {len(stored.events)} events, {len(history.reads)} reads, "
            f"{len(stored.inlined)} projected inline, commands {dict(outcomes)}, "
-           f"errors {dict(campaign.errors)}")
+           f"{queued} appended at the commit, errors {dict(campaign.errors)}")
 
 
 @each_group_commit
@@ -147,6 +149,8 @@ CORRUPTIONS = [
     ("retry", "twice", lambda h, s: s.events.extend(batch(h).answers[0][0])),
     ("retry", "replay", lambda h, s: batch(h).answers.append((batch(h).answers[0][0], False))),
     ("durable when seen", "acknowledged", lambda h, s: alter_event(h, s, event_id=None)),
+    ("durable when seen", "committed and lost", lambda h, s: h.commands.append(
+        replace(batch(h), append_id="lost", answers=[]))),
     ("durable when seen", "read and lost", lambda h, s: alter_read(h, event_id=None)),
     ("isolation", "another tenant", lambda h, s: alter_read(h, tenant="other")),
     ("isolation", "nobody", lambda h, s: alter_event(h, s, tenant="other")),

@@ -71,13 +71,15 @@ BEGIN
 END $do$
 """
 
+QUEUE = """SELECT eventloom.append_on_commit('new', %s, 'theirs', '{"type": "A"}')"""
+
 # Clocks, random ids and the harness's serial numbers.
 VARYING = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.+]+|datetime\.datetime\(.*?\)\)|role_\d+"
                      r"|[0-9a-f]{8}-[-0-9a-f]{27}|'checksum': '-?\d+'")
 
 
-def answer(conn, query, values=None):
-    """All that the client is told. Nothing is kept."""
+def answer(conn, query, values=None, prepare=False):
+    """All that the client is told. Nothing is kept. To prepare does the work of a commit first."""
     told = []
 
     def handler(notice):
@@ -85,11 +87,15 @@ def answer(conn, query, values=None):
 
     conn.add_notice_handler(handler)
     try:
-        with conn.transaction(force_rollback=True):
-            cursor = conn.execute(query, values, prepare=False)
-            told.append(cursor.fetchall() if cursor.description else None)
+        conn.execute("BEGIN")
+        cursor = conn.execute(query, values, prepare=False)
+        told.append(cursor.fetchall() if cursor.description else None)
+        if prepare:
+            conn.execute("PREPARE TRANSACTION 'answer'")
+            conn.execute("ROLLBACK PREPARED 'answer'")
     except psycopg.Error as error:
         told.append((error.sqlstate, str(error)))
+    conn.rollback()
     conn.remove_notice_handler(handler)
     return VARYING.sub("...", repr(told)).replace("pg_catalog.", "")
 
@@ -100,7 +106,10 @@ def answers(db, conn, tenants, rounds):
     for routine in all_routines(db) * rounds:
         query, values = routine.plausible_call(chance, tenant=tenants,
                                                append_id=[None, "first", "theirs"])
-        told[routine.name, *values] = answer(conn, query, values)
+        told[routine.name, *values] = answer(conn, query, values, routine.name == "append_on_commit")
+    # Only the commit can refuse the second, and its error tells the stream's version.
+    for expected in ("0", "1"):
+        told["queued", expected] = answer(conn, QUEUE, [expected], prepare=True)
     for (name,) in db.execute("""SELECT relname FROM pg_class WHERE relkind IN ('r', 'v')
                                  AND relnamespace = 'eventloom'::regnamespace"""):
         told[name] = answer(conn, sql.SQL("TABLE eventloom.{}").format(sql.Identifier(name)))
@@ -148,6 +157,7 @@ def test_no_answer_depends_on_another_tenant(db, acme, scope, rounds):
     tenants = ["acme", "rival", None]
     alone = answers(db, acme, tenants, rounds)
     assert ("LM004" in alone["events"]) == (scope == "rival")
+    assert ("queued append" in alone["queued", "1"]) == (scope != "rival")
 
     for change in (add_rival, work_for_rival, suspend_rival):
         change(db)
@@ -193,6 +203,9 @@ def test_a_held_lock_of_another_tenant_cannot_be_probed(db, acme):
         acme.execute("SET lock_timeout = '5s'")
         with raises_sqlstate("LM004"):
             acme.execute("""SELECT eventloom.append('rival', 's', 0, NULL, '{"type": "A"}')""")
+        with raises_sqlstate("LM004"):
+            acme.execute("""SELECT eventloom.append_on_commit('s', 0, NULL, '{"type": "A"}',
+                                                              'rival')""")
 
 
 def test_the_documented_limits_are_real(db, acme):

@@ -63,6 +63,8 @@ def commands(history, stored, log):
         if command.writes_row and (command.append_id in stored.rows) != bool(events):
             yield "atomic", f"only one of the row and the events is stored: {command}"
         if not events:
+            if command.outcome is Outcome.ACKNOWLEDGED:
+                yield "durable when seen", f"committed and lost: {command}"
             continue
         if command.outcome in (Outcome.REFUSED, Outcome.ROLLED_BACK):
             yield "atomic", f"stored, though {command.outcome.value}: {command}"

@@ -84,15 +84,19 @@ class Client:
 
 
 class Writer(Client):
-    """Appends alone or beside a row of its own, rolls back, retries, and sometimes gives up."""
+    """Appends alone or beside a row of its own, at once or at the commit.
+
+    It also rolls back, retries, and sometimes gives up.
+    """
 
     def __init__(self, campaign, name):
         super().__init__(campaign, name)
         self.serial = itertools.count()
 
     def step(self):
-        form = self.random.choice([self.alone] * 5 + [self.with_row] * 2 + [self.rolled_back])
-        command = self.new_command(writes_row=form == self.with_row)
+        form = self.random.choice([self.alone] * 5 + [self.with_row] * 2 + [self.at_commit] * 3
+                                  + [self.rolled_back])
+        command = self.new_command(writes_row=form in (self.with_row, self.at_commit))
         while command.outcome is Outcome.UNKNOWN and not self.campaign.over.is_set():
             self.attempt(form, command)
             if self.random.random() < 0.02:
@@ -116,7 +120,8 @@ class Writer(Client):
             try:
                 rows = form(command)
             except psycopg.Error as error:
-                if error.sqlstate != "LM001" or command.expected is None or command.answers:
+                if error.sqlstate != "LM001" or command.expected is None \
+                        or command.outcome is Outcome.ACKNOWLEDGED:
                     raise
                 command.outcome = Outcome.REFUSED
                 self.execute("ROLLBACK")
@@ -129,14 +134,22 @@ class Writer(Client):
                 command.outcome = Outcome.ACKNOWLEDGED
                 self.campaign.acknowledged += 1
 
-    def alone(self, command):
+    def arguments(self, command):
         events = [{"type": command.stream, "data": data, "tags": [command.stream]}
                   for data in command.payloads()]
+        return (command.stream, "any" if command.expected is None else str(command.expected),
+                command.append_id, json.dumps(events))
+
+    def alone(self, command):
         return self.execute(
             f"""SELECT {COLUMNS}, was_idempotent_replay
                 FROM eventloom.append(eventloom.set_tenant(%s), %s, %s, %s, %s)""",
-            command.tenant, command.stream, "any" if command.expected is None else
-            str(command.expected), command.append_id, json.dumps(events))
+            command.tenant, *self.arguments(command))
+
+    def queue(self, command):
+        command.queued = True
+        self.execute("SELECT eventloom.append_on_commit(%s, %s, %s, %s, eventloom.set_tenant(%s))",
+                     *self.arguments(command), command.tenant)
 
     def with_row(self, command):
         self.execute("BEGIN")
@@ -145,10 +158,27 @@ class Writer(Client):
         self.execute("COMMIT")
         return rows
 
+    def at_commit(self, command):
+        """The commit is the acknowledgement, even if a fault keeps the envelopes from being read.
+
+        Nothing tells a replay, so the checker can only compare its envelopes.
+        """
+        self.execute("BEGIN")
+        self.execute("INSERT INTO app VALUES (%s) ON CONFLICT DO NOTHING", command.append_id)
+        self.queue(command)
+        self.execute("COMMIT")
+        if self.warnings:
+            raise Unconfirmed
+        command.outcome = Outcome.ACKNOWLEDGED
+        events = self.events("eventloom.read_append(%s, eventloom.set_tenant(%s))",
+                             command.append_id, command.tenant)
+        assert events, f"committed and not found: {command}"
+        return [(*event, bool(command.answers)) for event in events]
+
     def rolled_back(self, command):
         command.outcome = Outcome.ROLLED_BACK
         self.execute("BEGIN; SAVEPOINT s")
-        self.alone(command)
+        self.random.choice([self.alone, self.queue])(command)
         self.execute(self.random.choice(["ROLLBACK", "ROLLBACK TO s; COMMIT"]))
 
 

@@ -38,6 +38,7 @@ class Command:
     size: int
     writes_row: bool                # its transaction also writes a row of the application
     started: float
+    queued: bool = False            # by append_on_commit
     outcome: Outcome = Outcome.UNKNOWN
     finished: float | None = None   # the first acknowledgement
     answers: list[tuple[list[Event], bool]] = field(default_factory=list)   # and: was it a replay?

@@ -48,4 +48,6 @@ def test_one_bad_argument_at_a_time(fleet):
                 assert error.sqlstate not in (None, "XX000", "08006", "42601"), \
                     (routine.name, [value and value[:99] for value in values], error)
                 outcomes.add(error.sqlstate)
-    assert outcomes >= {"22004", "22023", "54000", "LM004", "LM005"}
+            else:
+                assert routine.name != "append_on_commit"
+    assert outcomes >= {"0A000", "22004", "22023", "54000", "LM004", "LM005"}

@@ -32,6 +32,9 @@ CALLS = [
     """{}.append_many('id-3', '[{{"stream": "c", "expected": 0, "events": [{{"type": "A"}}]}}]')""",
     """{}.append_if('d', '{{"query": [{{"tags": ["new"]}}]}}', 5, '{{"type": "A"}}')""",
     """{}.append_if('d', '{{"query": [{{"tags": ["x"]}}]}}', 6, '{{"type": "A"}}')""",
+    """{}.append('e', 0, 'own', '{{"type": "A",
+        "event_id": "00000000-0000-0000-0000-000000000001"}}')""",
+    """{}.append('e', 1, NULL, '{{"type": "A", "event_id": "no uuid"}}')""",
     "{}.close_stream('d', 1)",
     """{}.append('d', 'any', NULL, '{{"type": "A"}}')""",
     "{}.read_stream('a')",
@@ -44,6 +47,12 @@ CALLS = [
     "{}.read_log(tags => ARRAY['y,\"z'])",
     "{}.read_log(-1)",
     """{}.read_query('[{{"types": ["A"]}}]', 1)""",
+    "{}.read_append('id-1')",
+    "{}.read_append(17, 'acme')",
+    "{}.read_append('a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11'::uuid)",
+    "{}.read_append('none')",
+    "{}.read_append(NULL)",
+    "{}.read_append('id-1', 'other')",
     "{}.stream_version('a')",
     "{}.head_offset()",
     "{}.list_streams(after => 'a')",
@@ -106,6 +115,7 @@ def test_routed_calls_equal_direct_ones(fleet, placement):
 
     stored = fleet.database_of("acme").execute(
         "SELECT event_id, recorded_at FROM eventloom.events ORDER BY tenant_offset")
+    assert [event_id.int for event_id, _ in stored].count(1) == 1
     routed.execute("SET TimeZone = 'Asia/Kathmandu'")
     assert routed.execute(
         "SELECT event_id, recorded_at FROM eventloom_router.read_log()").fetchall() == stored
@@ -113,14 +123,17 @@ def test_routed_calls_equal_direct_ones(fleet, placement):
 
 
 def test_the_signatures_are_eventlooms(fleet):
-    """The scope is set with eventloom's own public functions, and only the router has locate."""
+    """The scope and the metadata are set with eventloom's own public functions. Only the router
+    has locate, and its append_on_commit only refuses.
+    """
     signatures = """SELECT proname, pg_get_function_arguments(oid), pg_get_function_result(oid)
                     FROM pg_proc WHERE pronamespace = %s::regnamespace AND proname !~ '^_'
                       AND has_function_privilege('eventloom_writer', oid, 'EXECUTE')
-                      AND proname NOT IN ('set_tenant', 'current_tenant', 'locate')"""
+                      AND proname NOT IN ('set_tenant', 'current_tenant', 'set_metadata', 'locate')"""
     routed = set(fleet.router.execute(signatures, ["eventloom_router"]))
     assert routed == set(fleet.router.execute(signatures, ["eventloom"]))
-    assert {name for name, _, _ in routed} == {call[3:].split("(")[0] for call in CALLS}
+    assert {name for name, _, _ in routed} == {
+        "append_on_commit", *(call[3:].split("(")[0] for call in CALLS)}
 
 
 def test_each_tenant_reaches_its_own_database(fleet):
