@@ -21,6 +21,7 @@ class Case:
     holds: str = ""
     before: str = ""
     batch_memory: int = 0    # bytes for a batch of fixed size, which a small store does not fill
+    prepared: bool = False   # before the rollback, so that the work of a commit counts too
 
 
 def rows_of(source, **details):
@@ -65,12 +66,20 @@ CASES = [
                 '[{{"tags": ["common"]}}, {{"types": ["Rare"]}}]'::jsonb), NULL, {ONE})"""),
     rows_of("close_stream('long', 'any')"),
     call("save_snapshot('short', 10, '1')"),
-    Case("INSERT INTO table_2 (id) VALUES (1); SET CONSTRAINTS ALL IMMEDIATE"),
+    Case("INSERT INTO table_2 (id) VALUES (1)", prepared=True),
+    call(f"append_on_commit('long', 'any', 'second', {ONE})", prepared=True),
+    call(f"append_on_commit('short', 10, NULL, {ONE})", prepared=True),
+    call("append_on_commit('short', 0, 'first', batch(10, 'Rare', 'common', 'rare'))",
+         prepared=True),
+    call(f"""set_metadata('{{"user": 1}}'), append_on_commit('new', 0, NULL, {ONE})""",
+         prepared=True),
 
     # Reads
     rows_of("read_stream('short')"),
     rows_of("read_stream('long')", linear="events"),
     rows_of("read_stream('long', max_count => 10, backward => true)"),
+    rows_of("read_append('first')"),
+    rows_of("read_append('absent')"),
     rows_of("load_stream('long')"),
     rows_of("read_log(100, 100)"),
     rows_of("read_log(head_offset() - 10)"),
@@ -144,11 +153,18 @@ CASES = [
     rows_of("validate_tenancy()", linear="tenants tables", holds="tables"),
     rows_of("metrics", linear="tenants"),
     rows_of("blockers", linear="tenants"),
+    rows_of("move_status"),
     rows_of("(SELECT * FROM tenant_stats WHERE tenant = 'big')"),
     rows_of("tenant_stats", linear="tenants"),
     call("shard_readiness(4)", linear="tenants"),
 
     # Last, because others would pay for what these leave behind.
+    call(f"count(append_on_commit(stream, 'any', position, {ONE})) FROM history",
+         before="SELECT create_tenant('NEW'), set_tenant('NEW')",
+         linear="events", batch_memory=10 * 2**20, prepared=True),
+    call(f"""count(append_on_commit('s', 'any', NULL, {ONE}, set_tenant(tenant)))
+             FROM tenants WHERE tenant ~ '^asleep'""",
+         linear="tenants", holds="tenants", prepared=True),
     call("erase_stream('big', 'long', 'asked')", linear=LOG),
     # A restore reads the audit for erasures.
     Case("CALL restore_tenant('NEW', 'big_export')", linear=f"tenants tables {LOG}", holds="tables",

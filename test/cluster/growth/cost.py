@@ -44,9 +44,10 @@ def totals(conn):
     return conn.execute(TOTALS).fetchone()
 
 
-def count(conn, statement):
+def count(conn, *statements):
     start = totals(conn)
-    conn.execute(statement)
+    for statement in statements:
+        conn.execute(statement)
     return [new - old for new, old in zip(totals(conn), start)]
 
 
@@ -56,7 +57,9 @@ def run(conn, case):
     if statement.startswith("CALL"):
         conn.execute(before)
         return count(conn, statement)
-    both = count(conn, f"BEGIN; {before}; {statement}; ROLLBACK")
+    ending = ["PREPARE TRANSACTION 'case'", "ROLLBACK PREPARED 'case'"] if case.prepared \
+        else ["ROLLBACK"]
+    both = count(conn, f"BEGIN; {before}; {statement}", *ending)
     if not before:
         return both
     return [total - part for total, part in zip(both, count(conn, f"BEGIN; {before}; ROLLBACK"))]

@@ -38,7 +38,7 @@ CHOICES = {
 BY_THE_TOUR = {"add_server", "provision_tenant", "delete_tenant", "move_tenant", "suspend_tenant",
                "resume_projection", "skip_event", "drain_shard", "_begin_drain", "remove_shard",
                "remove_server", "mark_applied", "withdraw_migration", "restore_tenant",
-               "claim_tenant", "release_claim"}
+               "claim_tenant", "release_claim", "read_append"}
 
 UNPINNED = """
     SELECT p.oid::regprocedure::text FROM pg_proc p
@@ -153,6 +153,7 @@ def tour_of_the_fleet(router, server):
     admin.execute("CALL eventloom_router.restore_tenant('mover', 'administrator.restored')")
 
     with wires.connect(router, "reader") as reader:
+        reader.execute("SELECT eventloom_router.read_append(1, eventloom.set_tenant('acme'))")
         [(tenant, token)] = reader.execute(
             "SELECT tenant, token FROM eventloom_router.claim_tenant('outbox', 1, '1 min')")
         reader.execute("SELECT eventloom_router.release_claim('outbox', 1, %s, "
@@ -190,7 +191,11 @@ def test_the_router(soak, report):
                 outcomes.append(call_everything(router, role, "eventloom_router", draw, choices,
                                                 arrange=in_a_useful_order, keep=True, tries=3))
                 watch.require_quiet(f"the calls of {role}")
-        assert never_succeeded(*outcomes) == []
+        assert never_succeeded(*outcomes) == ["append_on_commit"]
+        with wires.connect(router, "writer") as writer, raises_sqlstate("0A000"):
+            writer.execute("""SELECT eventloom_router.append_on_commit(
+                's', 'any', NULL::pg_catalog.text, '{"type": "A"}',
+                eventloom.set_tenant('acme'))""")
         fleet.add_server("again", server)
         router.execute("SELECT eventloom_router.remove_server('again')")
         watch.require_quiet("the removal of a server")

@@ -27,6 +27,19 @@ CREATE FUNCTION {me}.peek() RETURNS bigint SECURITY DEFINER
     RETURN (SELECT count(*) FROM {me}.orders WHERE wires.trip('{me}', 'source'));
 """
 
+# The trigger counts as the writer's wire. It resolves a name, by whichever path is in force.
+QUEUED_BY_THE_WRITER = """
+CREATE FUNCTION wires.on_event() RETURNS trigger LANGUAGE plpgsql AS $$
+    BEGIN PERFORM wires.trip('writer', 'event_trigger'), lower('A'); RETURN NULL; END $$;
+CREATE TRIGGER on_event AFTER INSERT ON eventloom.events
+    FOR EACH ROW WHEN (NEW.stream = 'queued') EXECUTE FUNCTION wires.on_event();
+SET ROLE writer;
+CREATE FUNCTION writer.queue() RETURNS void LANGUAGE sql
+    SECURITY DEFINER SET search_path = writer, pg_catalog, pg_temp
+    AS $$ SELECT eventloom.append_on_commit('queued', 'any', NULL::pg_catalog.text, '{"type": "A"}',
+                                            eventloom.set_tenant('acme')) $$;
+"""
+
 
 @pytest.fixture(scope="module")
 def watched():
@@ -79,6 +92,29 @@ def test_a_table_s_code_runs_as_whoever_writes_to_it_as_in_plain_postgresql(watc
     assert {seen.kind for seen in borrowed} <= scene.TABLE_KINDS
 
 
+@pytest.fixture
+def queueing(watched):
+    run(watched[0], QUEUED_BY_THE_WRITER)
+    yield watched
+    run(watched[0], "DROP FUNCTION wires.on_event, writer.queue CASCADE")
+
+
+@pytest.mark.parametrize("role, stored_early", [
+    *((role, False) for role in [*PLANTERS, "postgres"]),
+    ("administrator", True), ("postgres", True)])
+def test_a_queued_append_runs_triggers_as_the_role_that_queued_it(queueing, role, stored_early):
+    """Another role commits it, or stores it by an append, with a deferred trigger pending."""
+    db, watch, _ = queueing
+    with wires.connect(db, role) as conn, conn.transaction():
+        conn.execute("INSERT INTO pg_temp.pending VALUES (1); SELECT writer.queue()")
+        assert "event_trigger" not in {seen.kind for seen in watch.require_quiet("the call")}
+        if stored_early:
+            conn.execute(scene.APPEND, ["acme"])
+    assert watch.require_quiet("the commit") >= {
+        Sighting("event_trigger", "writer", "writer"), Sighting("function", "writer", "writer"),
+        Sighting("handler", "table_owner", "table_owner")}
+
+
 def test_the_worker(watched):
     db, watch, _ = watched
     db.server.configure(**{"eventloom.max_workers": 1})
@@ -126,8 +162,14 @@ def prepare_targets(db):
     for tenant in ("leaving", "going"):
         scene.give_notice(db, tenant)
     db.execute("SELECT eventloom._begin_deletion('going')")
-    run(db, """CREATE TABLE wires.backup AS SELECT eventloom.export_tenant('resting', true, true);
-               GRANT SELECT ON wires.backup TO PUBLIC""")
+    run(db, "CREATE TABLE wires.backup (record jsonb); GRANT SELECT ON wires.backup TO PUBLIC")
+
+
+def in_a_useful_order(routines):
+    """Procedures commit, and would use up what the functions act on. A restore comes first among
+    them, because a new projection would outdate its backup.
+    """
+    return sorted(routines, key=lambda each: (each.is_procedure, each.name != "restore_tenant"))
 
 
 def test_every_routine_as_every_role(watched, soak, report):
@@ -136,10 +178,11 @@ def test_every_routine_as_every_role(watched, soak, report):
     watch.require_quiet("the preparations")
     draw, outcomes, rounds = random.Random(os.environ.get("SEED", "1")), [], 100 if soak else 1
     for role in [*PLANTERS, "postgres"]:
-        # Procedures commit, and would use up what the functions act on.
-        outcomes.append(call_everything(
-            db, role, "eventloom", draw, choices(role),
-            lambda routines: sorted(routines * rounds, key=lambda routine: routine.is_procedure)))
+        run(db, """DELETE FROM wires.backup;
+                   INSERT INTO wires.backup SELECT eventloom.export_tenant(tenant, true, true)
+                   FROM eventloom.tenants WHERE tenant = 'resting' AND state <> 'deleted'""")
+        outcomes.append(call_everything(db, role, "eventloom", draw, choices(role),
+                                        lambda routines: in_a_useful_order(routines * rounds)))
         watch.require_quiet(f"the calls of {role}")
     assert never_succeeded(*outcomes) == []
     report(f"{rounds} rounds of {sum(map(len, outcomes))} pairs of a role and a routine")

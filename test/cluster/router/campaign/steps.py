@@ -45,12 +45,13 @@ def _crossing(names):
     return [by_name[name] for name in names.split()]
 
 
-# Captured changes are appended at the commit, and handlers append too. The invariants cover those.
+# Captured changes and the stream "queued" are appended at the commit, and handlers append too.
+# The invariants cover those.
 CROSSING = Part(
     _crossing("""append append_to_young_stream append_many append_if close_stream erase_stream
                  save_snapshot append_and_read_log save_checkpoint pass_failure rebuild_model
                  place_order change_order write_cycle insert_captured update_captured
-                 delete_captured"""),
+                 delete_captured queue_and_append queue_beside_row"""),
     {"events": "SELECT * FROM eventloom.events WHERE stream ~ '^(s|young)' OR type = '$erased'",
      "snapshots": "SELECT * FROM eventloom.snapshots WHERE stream !~ '^routed'",
      "checkpoints": """SELECT tenant, name, version, tenant_offset FROM eventloom.checkpoints
