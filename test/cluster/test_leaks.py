@@ -106,7 +106,8 @@ def answers(db, conn, tenants, rounds):
     for routine in all_routines(db) * rounds:
         query, values = routine.plausible_call(chance, tenant=tenants,
                                                append_id=[None, "first", "theirs"])
-        told[routine.name, *values] = answer(conn, query, values, routine.name == "append_on_commit")
+        told[routine.name, *values] = answer(conn, query, values,
+                                             prepare=routine.name == "append_on_commit")
     # Only the commit can refuse the second, and its error tells the stream's version.
     for expected in ("0", "1"):
         told["queued", expected] = answer(conn, QUEUE, [expected], prepare=True)

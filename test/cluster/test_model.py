@@ -174,7 +174,8 @@ class Store(RuleBasedStateMachine):
         if behind is not None:
             condition["after"] = max(len(self.log.events) - behind, 0)
         self.calls.append((stream, append_id, events))
-        self.write(lambda log: log.append(append_id, [self.entry(stream, "any", events)], condition),
+        entries = [self.entry(stream, "any", events)]
+        self.write(lambda log: log.append(append_id, entries, condition),
                    "append_if(%s, %s, %s, %s)", stream, Jsonb(condition), append_id, Jsonb(events))
 
     @precondition(lambda self: len(self.log.events) > 3)
@@ -314,4 +315,5 @@ def test_the_store_agrees_with_the_model(db, soak, report):
     assert set(seen) == {"committed", "prepared", "stored early", "dropped", "queued again",
                          "retried", "refused at the call", "refused at the end"}
     report(f"{runs} runs of up to {steps} steps, "
-           f"{db.value('SELECT count(*) FROM eventloom.events')} events, queued commands {dict(seen)}")
+           f"{db.value('SELECT count(*) FROM eventloom.events')} events, "
+           f"queued commands {dict(seen)}")

@@ -129,7 +129,8 @@ def test_the_signatures_are_eventlooms(fleet):
     signatures = """SELECT proname, pg_get_function_arguments(oid), pg_get_function_result(oid)
                     FROM pg_proc WHERE pronamespace = %s::regnamespace AND proname !~ '^_'
                       AND has_function_privilege('eventloom_writer', oid, 'EXECUTE')
-                      AND proname NOT IN ('set_tenant', 'current_tenant', 'set_metadata', 'locate')"""
+                      AND proname NOT IN ('set_tenant', 'current_tenant', 'set_metadata',
+                                          'locate')"""
     routed = set(fleet.router.execute(signatures, ["eventloom_router"]))
     assert routed == set(fleet.router.execute(signatures, ["eventloom"]))
     assert {name for name, _, _ in routed} == {
