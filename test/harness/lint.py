@@ -67,6 +67,14 @@ def clang_tidy() -> str:
         return "".join(pool.map(check, files("extension/**/*.c")))
 
 
+def mypy_examples() -> str:
+    """The frameworks count as untyped, because only some of their versions have annotations."""
+    return complaints(
+        sys.executable, "-m", "mypy", "--no-site-packages", "--ignore-missing-imports",
+        "--allow-subclassing-any", "--allow-untyped-decorators", "--cache-dir=.build/mypy-examples",
+        *files("docs/examples/*/**/*.py"))
+
+
 def plpgsql_check(tally: Tally) -> None:
     installation = install(Variant(cflags="-Werror"))
     with Server(installation) as server:
@@ -104,11 +112,12 @@ def main() -> int:
         "flake8": lambda: complaints(*python, "flake8", "docs", "extension", "test"),
         "mypy": lambda: complaints(
             *python, "mypy", *files("test/harness/**/*.py", "test/bench/**/*.py")),
+        "mypy examples": mypy_examples,
         "javac": lambda: complaints(
             "javac", "-Xlint:all,-path", "-Werror", "-cp", classpath(),
             "-d", workspace().directory("classes"), *EXAMPLES.glob("*.java")),
         "node": lambda: "".join(
-            complaints("node", "--check", file) for file in EXAMPLES.glob("*.mjs")),
+            complaints("node", "--check", file) for file in EXAMPLES.rglob("*.mjs")),
     }
     available = {"javac": has_jdbc(), "node": shutil.which("node") is not None}
     tally = Tally()

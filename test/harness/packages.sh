@@ -18,7 +18,7 @@ packages_of() {
 	test) packages_of server && echo "postgresql-$major-pgtap" "postgresql-$major-plproxy?" \
 		pgbouncer python3-pytest python3-pytest-xdist python3-hypothesis ;;
 	drivers) echo python3-psycopg-pool npm default-jdk-headless libpostgresql-jdbc-java \
-		libhikaricp-java ;;
+		libhikaricp-java python3-django python3-sqlalchemy python3-alembic python3-psycopg2 ;;
 	package) packages_of build && echo git unzip dpkg-dev ;;
 	lint) packages_of server && echo "postgresql-$major-plpgsql-check" clang-format clang-tidy \
 		shellcheck python3-flake8 python3-mypy python3-pytest ;;
