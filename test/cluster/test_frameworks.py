@@ -1,5 +1,6 @@
 """The programs of docs/frameworks.md, each through the same scenes, and that page's traps."""
 
+import functools
 import importlib.util
 import re
 import shutil
@@ -20,6 +21,7 @@ slow = pytest.mark.slow
 ROLES = """
     CREATE ROLE shop_owner LOGIN IN ROLE eventloom_admin, eventloom_writer, eventloom_service;
     CREATE ROLE shop_api LOGIN IN ROLE eventloom_writer, eventloom_service"""
+NO_SCOPE = "no tenant is in scope"
 TENANTS = ("acme", "globex")
 
 DJANGO_REQUEST = """
@@ -148,26 +150,26 @@ MARKS = {Django: needs_modules("django", "psycopg2"),
          Knex: needs("node", "npm")}
 
 
-def case(framework, *values, name=None):
-    return pytest.param(framework, *values, marks=[slow, MARKS[framework]],
-                        id="-".join(filter(None, [framework.__name__, name])))
+def case(framework):
+    return pytest.param(framework, marks=[slow, MARKS[framework]], id=framework.__name__)
 
 
 @pytest.fixture(scope="module")
-def shops(tmp_path_factory):
+def server():
+    """Not the shared server, because the roles have fixed names."""
+    with Server() as own:
+        own.create_database().execute(ROLES)
+        yield own
+
+
+@pytest.fixture(scope="module")
+def shops(server, tmp_path_factory):
     """Returns a framework's shop. Tests share it, so each uses carts of its own."""
-    made = {}
-    with Server() as server:    # not the shared one, because the roles have fixed names
-        server.create_database().execute(ROLES)
-
-        def shop(framework):
-            if framework not in made:
-                made[framework] = framework(server, tmp_path_factory.mktemp(framework.example))
-            return made[framework]
-        yield shop
+    return functools.cache(
+        lambda framework: framework(server, tmp_path_factory.mktemp(framework.example)))
 
 
-@pytest.fixture(params=map(case, MARKS))
+@pytest.fixture(params=[case(framework) for framework in MARKS])
 def shop(request, shops):
     return shops(request.param)
 
@@ -250,3 +252,119 @@ def test_another_error_is_not_retried(shop):
                       check=False)
     assert result.returncode == 1 and "violates foreign key constraint" in result.stderr
     assert shop.cart("acme", "cart-5") == ([], [])
+
+
+DJANGO_TRAPS = """
+import django, django.test
+from django.conf import settings
+from django.db import transaction
+from django.http import HttpResponse
+from django.urls import path
+django.setup()
+from shop.scope import select
+
+def scope(get_response):
+    def middleware(request):
+        select("SELECT eventloom.set_tenant('acme')")
+        return get_response(request)
+    return middleware
+
+def atomic_scope(get_response):
+    return transaction.atomic(scope(get_response))
+
+def append(cart, expected):
+    select("SELECT eventloom.append_on_commit(%s, %s, NULL, %s)", cart, expected, '{"type": "A"}')
+
+@transaction.non_atomic_requests
+def fails(request):
+    append("cart-6", "any")
+    raise ValueError
+
+def catches(request):
+    try:
+        select("SELECT eventloom.set_tenant('acme')")
+        append("cart-7", "stream_exists")
+    except django.db.DatabaseError:
+        pass
+    return HttpResponse()
+
+urlpatterns = [path("reads", lambda request: select("SELECT eventloom.head_offset()")),
+               path("fails", fails), path("catches", catches)]
+settings.ROOT_URLCONF = "__main__"
+for middleware, url in [(["__main__.scope"], "/reads"), ([], "/catches"),
+                        (["__main__.atomic_scope"], "/fails")]:
+    settings.MIDDLEWARE = middleware
+    response = django.test.Client(SERVER_NAME="localhost", raise_request_exception=False).get(url)
+    print(response.status_code, getattr(response.exc_info[1].__cause__, "pgcode", None))
+"""
+
+
+@slow
+@MARKS[Django]
+def test_django_request_traps(shops):
+    shop = shops(Django)
+    output = shop.run("shop_api", sys.executable, "-c", DJANGO_TRAPS).stdout
+    assert output.splitlines() == ["500 LM003", "500 LM001", "500 None"]
+    assert shop.query("acme", "SELECT eventloom.stream_version('cart-6')") == [(1,)]
+
+
+@slow
+@MARKS[Django]
+def test_django_migration_traps(server, tmp_path):
+    shop = Django(server, tmp_path)
+    shop.run("shop_owner", sys.executable, "-m", "django", "makemigrations", "--check", "--dry-run")
+    assert NO_SCOPE in shop.migrate("""
+        migrations.AddField('Item', 'n', models.IntegerField(null=True)),
+        migrations.AlterField('Item', 'n', models.IntegerField(default=1))""")
+    assert "used in a policy" in shop.migrate(
+        "migrations.AlterField('Item', 'tenant', models.CharField(max_length=50))")
+    assert shop.migrate("""
+        migrations.AddField('Item', 'n', models.IntegerField(default=1)),
+        migrations.RenameField('Product', 'title', 'name'),
+        migrations.AlterModelTable('Product', 'goods'),
+        migrations.AddField('Item', 'code', models.TextField(null=True, unique=True)),
+        migrations.AddField('Item', 'a', models.ForeignKey('Product', models.CASCADE, null=True)),
+        migrations.AddField('Item', 'b', models.ForeignKey('Product', models.CASCADE, null=True,
+                                                           db_constraint=False))""") == ""
+    assert sorted(rule for rule, _ in shop.findings()) == [
+        "foreign_key_without_tenant", "unique_without_tenant"]
+
+
+@slow
+@MARKS[SQLAlchemy]
+def test_alembic_traps(server, tmp_path):
+    shop = SQLAlchemy(server, tmp_path)
+    rebuild = "with op.batch_alter_table('items', recreate='always'): pass"
+    assert NO_SCOPE in shop.migrate(rebuild)
+    assert NO_SCOPE in shop.migrate("op.alter_column('products', 'sku', type_=sa.String(50))")
+    assert shop.migrate("""op.execute('''SELECT eventloom.run_as_owner('products',
+        'ALTER TABLE public.products ALTER sku TYPE varchar(50)')''')
+    op.alter_column('products', 'title', type_=sa.String(50))
+    with op.batch_alter_table('items') as batch: batch.add_column(sa.Column('n', sa.Integer))
+    """) == ""
+    assert shop.findings() == []
+    assert shop.db.value("SELECT count(DISTINCT tenant) FROM items") == 2
+
+
+@slow
+@MARKS[Knex]
+def test_knex_migration_traps(server, tmp_path):
+    shop = Knex(server, tmp_path)
+    assert NO_SCOPE in shop.migrate("""await knex.schema.alterTable('items', (table) =>
+        table.foreign(['tenant', 'sku'], 'k').references(['tenant', 'sku']).inTable('products'))""")
+    logged = len(server.log_text())
+    assert shop.migrate("""
+        await knex.schema.alterTable('products', (table) => table.string('title', 50).alter());
+        await knex.schema.createTableLike('copy', 'items')""") == ""
+    assert 'captured table "products" makes no events' in server.log_text()[logged:]
+    assert shop.findings() == [("table_not_protected", "public.copy")]
+
+
+@slow
+@MARKS[Knex]
+def test_a_backfill_leaves_no_scope_to_the_next_migration(server, tmp_path):
+    """Knex runs all pending migrations in one transaction."""
+    shop = Knex(server, tmp_path)
+    shop.db.execute("""DELETE FROM knex_migrations WHERE name LIKE '2%';
+                       ALTER TABLE products DROP title""")
+    assert NO_SCOPE in shop.migrate("await knex('items').select()")

@@ -71,7 +71,8 @@ def mypy_examples() -> str:
     """The frameworks count as untyped, because only some of their versions have annotations."""
     return complaints(
         sys.executable, "-m", "mypy", "--no-site-packages", "--ignore-missing-imports",
-        "--allow-subclassing-any", "--allow-untyped-decorators", "--cache-dir=.build/mypy-examples",
+        "--allow-subclassing-any", "--allow-untyped-decorators", "--no-warn-return-any",
+        "--cache-dir=.build/mypy-examples",
         *files("docs/examples/*/**/*.py"))
 
 
