@@ -2,10 +2,10 @@
  * give_way.c
  *		Runs work that gives up its locks rather than wait for another while it holds them.
  *
- * A timer watches the work. If it finds the session waiting for the same lock
- * twice, it cancels the work: a lock timeout would do too, but users' code could
- * catch that with WHEN OTHERS and go on as if it had tried. The wait is then made
- * without the work's locks, where lock_timeout and the deadlock detector apply.
+ * A timer watches the work. When it has found the session waiting often enough, it
+ * cancels the work: a lock timeout would do too, but users' code could catch that
+ * with WHEN OTHERS and go on as if it had tried. The wait is then made without the
+ * work's locks, where lock_timeout and the deadlock detector apply.
  */
 #include "postgres.h"
 
@@ -18,20 +18,26 @@
 #include "base/give_way.h"
 #include "base/subtransaction.h"
 
-/* The work gives way long before anyone who waits for it looks for a deadlock. */
+/* The work gives way well before anyone who waits for it looks for a deadlock. */
 #define LOOKS_IN_DEADLOCK_TIMEOUT 100
+#define FIRST_PATIENCE 2
+#define MOST_PATIENCE 32
+
+/* Work that needs several busy rows would otherwise lose each while it waits for the next. */
+#define MAX_ATTEMPTS 32
 
 typedef struct Attempt
 {
 	void (*lock)(void *state);
 	void (*work)(void *state);
 	void *state;
+	int patience; /* in looks that find it waiting */
 } Attempt;
 
 /* Written by the timer's signal handler, and read once the timer is off. */
 static LOCKTAG awaited;
 static LOCKMODE awaited_mode;
-static volatile sig_atomic_t was_waiting;
+static volatile sig_atomic_t patience_left;
 static volatile sig_atomic_t cancelled;
 
 static void
@@ -39,20 +45,14 @@ look(void)
 {
 	const LOCK *lock = *(LOCK *volatile *) &MyProc->waitLock;
 
-	if (cancelled)
-		return;
-
 	/* Whoever extends a table waits for nobody. */
-	if (lock == NULL || lock->tag.locktag_type == LOCKTAG_RELATION_EXTEND)
-		was_waiting = false;
-	else if (!was_waiting || memcmp(&awaited, &lock->tag, sizeof(LOCKTAG)) != 0)
-	{
-		awaited = lock->tag;
-		awaited_mode = MyProc->waitLockMode;
-		was_waiting = true;
-	}
-	else if (!QueryCancelPending)
-		cancelled = QueryCancelPending = InterruptPending = true;
+	if (cancelled || lock == NULL || lock->tag.locktag_type == LOCKTAG_RELATION_EXTEND)
+		return;
+	if (--patience_left > 0 || QueryCancelPending)
+		return;
+	awaited = lock->tag;
+	awaited_mode = MyProc->waitLockMode;
+	cancelled = QueryCancelPending = InterruptPending = true;
 }
 
 static void
@@ -64,7 +64,7 @@ attempt(void *argument)
 
 	if (timer == 0)
 		timer = RegisterTimeout(USER_TIMEOUT, look);
-	was_waiting = cancelled = false;
+	patience_left = steps->patience;
 	steps->lock(steps->state);
 
 	enable_timeout_every(timer, TimestampTzPlusMilliseconds(GetCurrentTimestamp(), period), period);
@@ -89,14 +89,23 @@ void
 give_way_run(void (*lock)(void *state), void (*work)(void *state), void *state)
 {
 	bool has_deadline = get_timeout_active(STATEMENT_TIMEOUT);
-	ErrorData *error;
+	Attempt steps = {lock, work, state, FIRST_PATIENCE};
 
-	while ((error = subtransaction_try(attempt, &(Attempt){lock, work, state})) != NULL)
+	for (int tries = 1; tries < MAX_ATTEMPTS; tries++)
 	{
+		ErrorData *error;
+
+		cancelled = false;
+		error = subtransaction_try(attempt, &steps);
+		if (error == NULL)
+			return;
 		if (!cancelled || (has_deadline && !get_timeout_active(STATEMENT_TIMEOUT)))
 			ReThrowError(error);
 		FreeErrorData(error);
 		(void) LockAcquire(&awaited, awaited_mode, false, false);
 		(void) LockRelease(&awaited, awaited_mode, false);
+		steps.patience = Min(steps.patience * 2, MOST_PATIENCE);
 	}
+	lock(state);
+	work(state);
 }

@@ -65,7 +65,7 @@ row_as_json(const Capture *capture, HeapTuple row)
 {
 	Relation table = capture->table;
 	Author current = author_current();
-	RunAs previous = author_begin(capture->writer != NULL ? capture->writer : &current);
+	RunAs previous = author_begin(capture->writer != NULL ? &capture->writer->author : &current);
 	FmgrInfo convert;
 	Datum document;
 
@@ -240,11 +240,11 @@ append_change(const Capture *capture, const char *type, const CapturedRow *old,
 			  const CapturedRow *new, bool leaves_stream)
 {
 	const CapturedRow *row = new != NULL ? new : old;
-	AppendCommand command = {.tenant = row->tenant};
+	Queued queued = {.command.tenant = row->tenant};
 	JsonbParseState *builder = NULL;
 	Jsonb *data;
 
-	if (!publish_admit(capture, row->tenant, old != NULL))
+	if (!publish_admit(capture, row->tenant, old != NULL, &queued.author))
 		return;
 	order_admit(capture, row->tenant, row->stream, old != NULL ? old->version : NULL,
 				new != NULL ? new->version : NULL);
@@ -257,8 +257,8 @@ append_change(const Capture *capture, const char *type, const CapturedRow *old,
 		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 						errmsg("the event of a captured row is larger than 64 MiB as jsonb"),
 						errhint("Have eventloom.capture_table() exclude the large columns.")));
-	command_single_event(&command, row->stream, EXPECT_ANY, cstring_to_text(type), data);
-	publish(capture, &command,
+	command_single_event(&queued.command, row->stream, EXPECT_ANY, cstring_to_text(type), data);
+	publish(capture, &queued,
 			old == NULL		? ROW_ARRIVES
 			: leaves_stream ? ROW_MOVES_ON
 							: ROW_CHANGES);

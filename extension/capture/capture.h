@@ -8,7 +8,7 @@
 #include "access/htup.h"
 #include "utils/relcache.h"
 
-#include "log/author.h"
+#include "capture/writers.h"
 
 typedef struct Capture
 {
@@ -18,7 +18,7 @@ typedef struct Capture
 	const char *tenant_column; /* empty: the tenant in scope */
 	Datum key_columns;		   /* text[] */
 	Datum excluded_columns;	   /* text[] */
-	const Author *writer;	   /* of the change; NULL if it is not known */
+	const Writer *writer;	   /* of the change; NULL if it is not known */
 } Capture;
 
 /* An insert has no old row, and a delete no new one. */

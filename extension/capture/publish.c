@@ -2,11 +2,13 @@
  * publish.c
  *		With whose rights, and when, the event of a captured change is appended.
  *
- * The role in which the trigger fires appends it, if that role may. Otherwise the
- * role that wrote the row does, which differs in a SECURITY DEFINER function.
+ * The role that wrote the row appends it, if that role may. Otherwise its caller
+ * does, or else the session's present role. Never the owner of a function that
+ * merely makes the trigger fire.
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
 #include "tcop/pquery.h"
@@ -21,67 +23,87 @@
 #include "log/on_commit.h"
 #include "tenancy/scope.h"
 
-/* `tenant` is NULL if the current role has none in scope. */
-static bool
-falls_to_writer(const Capture *capture, const text *tenant)
+/* Restricted code, such as a handler, has no rights but its own. */
+static Oid
+session_role(void)
 {
-	return capture->writer != NULL && capture->writer->role != GetOuterUserId() &&
-		   !(tenant != NULL && scope_has_access(ACCESS_WRITE) && scope_allows(tenant));
-}
-
-static Author
-find_author(const Capture *capture, const text *tenant)
-{
-	Author author = author_current();
-
-	if (falls_to_writer(capture, tenant))
-		return *capture->writer;
-	if (capture->writer != NULL)
-		author.settings[AUTHOR_METADATA] = capture->writer->settings[AUTHOR_METADATA];
-	return author;
+	return InSecurityRestrictedOperation() ? GetUserId() : GetOuterUserId();
 }
 
 text *
 publish_scope(const Capture *capture)
 {
+	const Writer *writer = capture->writer;
+	Author author = writer != NULL ? writer->author : author_current();
 	RunAs previous;
 	text *tenant;
 
-	if (!falls_to_writer(capture, scope_tenant_if_any()))
-	{
+	/* A SECURITY DEFINER function may have a scope of its own, which ends with it. */
+	if (writer == NULL || writer->author.role == writer->caller)
 		scope_pin();
-		return scope_tenant(NULL);
+	if (writer != NULL)
+	{
+		tenant = writer->cascades ? writer->caller_tenant : writer->tenant;
+		if (tenant == NULL)
+			tenant = writer->cascades ? writer->tenant : writer->caller_tenant;
+		if (tenant != NULL)
+			return tenant;
+
+		/* Neither had a scope that it may use. The session's role can still vouch for a setting. */
+		author.role = author.settings[AUTHOR_SCOPE][0] != '\0' ? session_role() : writer->caller;
 	}
-	previous = author_begin(capture->writer);
+	previous = author_begin(&author);
 	tenant = scope_tenant(NULL);
 	run_as_end(previous);
 	return tenant;
 }
 
 static bool
-admit(const text *tenant, bool row_existed)
+may_append(const Author *author, const text *tenant)
 {
-	scope_require_allowed(tenant);
+	RunAs previous = author_begin(author);
+	bool allowed = scope_has_access(ACCESS_WRITE) && scope_allows(tenant);
 
-	/* Rows that a deleted tenant has left in unprotected tables can be cleaned up at any time. */
-	if (row_existed && tenants_state(tenant) == TENANT_DELETED)
-		return false;
-	scope_require_access(ACCESS_WRITE);
-	return true;
+	run_as_end(previous);
+	return allowed;
+}
+
+/* If none of them may, it is the caller who is refused. */
+static Author
+find_author(const Writer *writer, const text *tenant)
+{
+	Oid roles[] = {writer->cascades ? writer->caller : writer->author.role,
+				   writer->cascades ? writer->author.role : writer->caller, session_role()};
+	Author author = writer->author;
+
+	if (roles[0] == roles[1] && roles[1] == roles[2])
+		return author;
+	for (size_t i = 0; i < lengthof(roles); i++)
+	{
+		author.role = roles[i];
+		if (may_append(&author, tenant))
+			return author;
+	}
+	author.role = writer->caller;
+	return author;
 }
 
 bool
-publish_admit(const Capture *capture, const text *tenant, bool row_existed)
+publish_admit(const Capture *capture, const text *tenant, bool row_existed, Author *author)
 {
 	RunAs previous;
-	bool admitted;
+	bool needs_event;
 
-	if (!falls_to_writer(capture, tenant))
-		return admit(tenant, row_existed);
-	previous = author_begin(capture->writer);
-	admitted = admit(tenant, row_existed);
+	*author = capture->writer != NULL ? find_author(capture->writer, tenant) : author_current();
+	previous = author_begin(author);
+	scope_require_allowed(tenant);
+
+	/* Rows that a deleted tenant has left in unprotected tables can be cleaned up at any time. */
+	needs_event = !row_existed || tenants_state(tenant) != TENANT_DELETED;
+	if (needs_event)
+		scope_require_access(ACCESS_WRITE);
 	run_as_end(previous);
-	return admitted;
+	return needs_event;
 }
 
 /* It takes the tenant's lock, so the answer holds for the append. */
@@ -96,6 +118,14 @@ stream_has_ended(const AppendCommand *command)
 	reader = event_reader_open(command->tenant, SnapshotSelf);
 	last = event_reader_last_of_stream(reader, command->entries->stream);
 	ended = last != NULL && event_ends_stream(last);
+	if (ended && name_is(last->type, EVENT_TYPE_CLOSED) &&
+		TransactionIdIsCurrentTransactionId(last->writer))
+		ereport(ERROR,
+				(errcode(ERRCODE_STREAM_CLOSED),
+				 errmsg("stream \"%.*s\" was closed before a change of its row was appended",
+						NAME_FORMAT(last->stream)),
+				 errhint("Change the row, run SET CONSTRAINTS ALL IMMEDIATE, and then close the "
+						 "stream.")));
 	event_reader_close(reader);
 	return ended;
 }
@@ -140,16 +170,16 @@ is_committing(void)
 }
 
 void
-publish(const Capture *capture, const AppendCommand *command, RowChange change)
+publish(const Capture *capture, Queued *queued, RowChange change)
 {
 	static const QueuedFilter filters[] = {
 		[ROW_ARRIVES] = NULL, [ROW_CHANGES] = skip_if_ended, [ROW_MOVES_ON] = refuse_if_ended};
-	Queued queued = {*command, find_author(capture, command->tenant), filters[change],
-					 RelationGetRelationName(capture->table)};
 
-	metadata_apply(&queued.command, queued.author.settings[AUTHOR_METADATA]);
+	queued->filter = filters[change];
+	queued->subject = RelationGetRelationName(capture->table);
+	metadata_apply(&queued->command, queued->author.settings[AUTHOR_METADATA]);
 	if (is_committing())
-		on_commit_append_unchecked(&queued);
+		on_commit_append_unchecked(queued);
 	else
-		on_commit_append_now(&queued);
+		on_commit_append_now(queued);
 }

@@ -6,7 +6,7 @@
 #define EVENTLOOM_PUBLISH_H
 
 #include "capture/capture.h"
-#include "log/command.h"
+#include "log/queued.h"
 
 /* What a change does in the stream of its event. */
 typedef enum RowChange
@@ -19,9 +19,11 @@ typedef enum RowChange
 /* The tenant of a row in a table that has no tenant column. */
 extern text *publish_scope(const Capture *capture);
 
-/* Raises an error unless the change may make an event. False if it needs none. */
-extern bool publish_admit(const Capture *capture, const text *tenant, bool row_existed);
+/* Finds who may append the change's event, or raises an error. False if it needs no event. */
+extern bool publish_admit(const Capture *capture, const text *tenant, bool row_existed,
+						  Author *author);
 
-extern void publish(const Capture *capture, const AppendCommand *command, RowChange change);
+/* `queued` has its command and its author. */
+extern void publish(const Capture *capture, Queued *queued, RowChange change);
 
 #endif

@@ -74,7 +74,7 @@ eventloom_capture_truncate(PG_FUNCTION_ARGS)
 Datum
 eventloom_note_writer(PG_FUNCTION_ARGS)
 {
-	writers_note();
+	writers_note(true);
 	PG_RETURN_BOOL(true);
 }
 
@@ -82,5 +82,6 @@ Datum
 eventloom_pin_scope(PG_FUNCTION_ARGS)
 {
 	scope_pin();
-	return eventloom_note_writer(fcinfo);
+	writers_note(false);
+	PG_RETURN_BOOL(true);
 }

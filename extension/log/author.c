@@ -30,14 +30,13 @@ author_current(void)
 					 [AUTHOR_METADATA] = metadata_current()}};
 }
 
-Author *
+Author
 author_copy(const Author *author)
 {
-	Author *copy = palloc(sizeof(Author));
+	Author copy = *author;
 
-	copy->role = author->role;
 	for (int i = 0; i < AUTHOR_SETTINGS; i++)
-		copy->settings[i] = pstrdup(author->settings[i]);
+		copy.settings[i] = pstrdup(author->settings[i]);
 	return copy;
 }
 

@@ -24,7 +24,7 @@ typedef struct Author
 /* Its strings are the session's own, and valid until a setting changes. */
 extern Author author_current(void);
 
-extern Author *author_copy(const Author *author);
+extern Author author_copy(const Author *author);
 extern bool author_equals(const Author *a, const Author *b);
 
 /* Takes on the author's role and settings, until run_as_end. */

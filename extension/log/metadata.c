@@ -33,6 +33,14 @@ metadata_current(void)
 	return setting;
 }
 
+void
+metadata_set(const char *metadata)
+{
+	if (strcmp(metadata, setting) != 0)
+		set_config_option(METADATA_SETTING, metadata, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_LOCAL,
+						  true, 0, false);
+}
+
 static void
 require_object(Jsonb *metadata, const Place *place)
 {
@@ -97,7 +105,6 @@ eventloom_set_metadata(PG_FUNCTION_ARGS)
 		if (!input_is_unset(&root))
 			metadata = given;
 	}
-	set_config_option(METADATA_SETTING, checked_text(metadata), PGC_SUSET, PGC_S_SESSION,
-					  GUC_ACTION_LOCAL, true, 0, false);
+	metadata_set(checked_text(metadata));
 	PG_RETURN_JSONB_P(metadata);
 }

@@ -14,6 +14,9 @@ extern void metadata_init(void);
 /* As JSON text; empty if there is none. Valid until it is set again. */
 extern const char *metadata_current(void);
 
+/* Takes such a text, for the rest of the transaction. */
+extern void metadata_set(const char *metadata);
+
 /* Adds the keys of such a text to each event that lacks them. */
 extern void metadata_apply(AppendCommand *command, const char *metadata);
 

@@ -45,20 +45,27 @@ execute(Queued *queued)
 }
 
 static void
+execute_as_author(Queued *queued)
+{
+	RunAs previous;
+
+	if (!append_runs_user_code())
+	{
+		execute(queued);
+		return;
+	}
+	previous = author_begin(&queued->author);
+	execute(queued);
+	run_as_end(previous);
+}
+
+static void
 store(Queued *queued)
 {
 	ErrorContextCallback context = {error_context_stack, name_command, &queued->command};
 
 	error_context_stack = &context;
-	if (append_runs_user_code())
-	{
-		RunAs previous = author_begin(&queued->author);
-
-		execute(queued);
-		run_as_end(previous);
-	}
-	else
-		execute(queued);
+	execute_as_author(queued);
 	error_context_stack = context.previous;
 }
 
@@ -74,7 +81,7 @@ void
 on_commit_append_now(Queued *queued)
 {
 	on_commit_store_early(queued->command.tenant);
-	execute(queued);
+	execute_as_author(queued);
 }
 
 static bool

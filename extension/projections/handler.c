@@ -24,6 +24,7 @@
 #include "utils/varlena.h"
 
 #include "base/name.h"
+#include "log/metadata.h"
 #include "projections/handler.h"
 #include "store/envelope.h"
 #include "store/event_reader.h"
@@ -98,6 +99,7 @@ static void
 call_handler(FmgrInfo *function, TupleDesc envelope, const Event *event)
 {
 	LOCAL_FCINFO(call, 1);
+	char *metadata = pstrdup(metadata_current());
 	Datum values[ENVELOPE_COLUMNS];
 	bool nulls[ENVELOPE_COLUMNS];
 
@@ -109,6 +111,9 @@ call_handler(FmgrInfo *function, TupleDesc envelope, const Event *event)
 	call->args[0] = (NullableDatum){HeapTupleGetDatum(heap_form_tuple(envelope, values, nulls))};
 	(void) FunctionCallInvoke(call);
 	PopActiveSnapshot();
+
+	/* What it has set for this event must not reach those that happen to share its batch. */
+	metadata_set(metadata);
 }
 
 static void

@@ -1,11 +1,12 @@
 """Transactions that append only at their commit do not deadlock on a tenant."""
 
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import raises_sqlstate, wait_until_blocked
+from harness import raises_sqlstate, wait_until, wait_until_blocked
 
 from .shop import INLINE, append, queue
 
@@ -86,3 +87,28 @@ def test_writers_of_rows_read_models_and_tenants_in_any_order(shop):
         list(pool.map(write, range(6)))
     assert dict(shop.db.execute("TABLE seen")) == {tenant: shop.log(tenant) for tenant in "ab"}
     assert len(shop.log("a")) == len(shop.log("b")) == 480
+
+
+@pytest.mark.slow
+def test_a_commit_gets_through_rows_that_are_always_busy(shop):
+    shop.as_owner("""
+        INSERT INTO orders SELECT generate_series(1, 4);
+        CREATE FUNCTION touch(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+            FOR k IN 1..4 LOOP PERFORM FROM orders WHERE id = k FOR UPDATE; END LOOP; END $$;
+        SELECT eventloom.create_projection('touch', 1, 'touch', 'inline')""")
+    done, conn = threading.Event(), shop.connect()
+
+    def keep_busy(row):
+        with shop.connect() as busy:
+            while not done.is_set():
+                busy.execute(f"UPDATE orders SET n = 1 WHERE id = {row}; SELECT pg_sleep(0.05)")
+
+    with ThreadPoolExecutor(9) as pool:
+        for row in [1, 2, 3, 4] * 2:
+            pool.submit(keep_busy, row)
+        try:
+            wait_until(lambda: shop.db.value("SELECT count(n) = 4 FROM orders"))
+            pool.submit(queue, conn).result(timeout=30)
+        finally:
+            done.set()
+    assert shop.log() == ["s"]

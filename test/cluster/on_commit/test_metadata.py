@@ -120,3 +120,59 @@ def test_a_security_definer_function_writes_for_a_role_without_rights(shop):
         with raises_sqlstate("LM004"):
             conn.execute(statement)
     assert (shop.log("a"), len(shop.log("b"))) == ([], 2)
+
+
+def test_a_change_keeps_the_tenant_and_the_rights_of_its_writer(shop):
+    of_a, of_b = (shop.db.create_role("eventloom_writer") for _ in range(2))
+    shop.db.execute(f"GRANT {of_a} TO {shop.role}; GRANT eventloom_writer TO {shop.owner}")
+    shop.as_owner(f"""{TABLES.format(role='PUBLIC')};
+        SELECT eventloom.grant_tenant('a', '{of_a}'), eventloom.grant_tenant('b', '{of_b}'),
+               eventloom.grant_tenant('a', '{shop.owner}')""")
+    shop.db.execute("""CREATE FUNCTION fire() RETURNS void SECURITY DEFINER LANGUAGE plpgsql
+                       AS 'BEGIN SET CONSTRAINTS ALL IMMEDIATE; END'""", user=of_a)
+    conn = shop.db.connect(of_b)
+    conn.execute("""INSERT INTO teams VALUES ('b', 1); INSERT INTO users VALUES (1, 1);
+                    SELECT fire()""")
+    shop.db.execute(f"""SET ROLE {of_b}; INSERT INTO users VALUES (2, 1); SET ROLE {of_a}""")
+    with raises_sqlstate("LM004"):
+        conn.execute("INSERT INTO teams VALUES ('a', 2); SELECT fire()")
+
+    # A cascade does not take its tenant from the table's owner.
+    with raises_sqlstate("LM003"):
+        shop.db.execute("DELETE FROM teams", user=shop.role)
+
+    conn.execute("BEGIN; INSERT INTO users VALUES (3, 1)")
+    shop.as_owner(f"""SELECT eventloom.revoke_tenant('b', '{of_b}'),
+                             eventloom.grant_tenant('a', '{of_b}')""")
+    with raises_sqlstate("LM004"):
+        conn.execute("COMMIT")
+    assert (shop.log("a"), shop.log("b")) == ([], ["team-1", "user-1", "user-2"])
+
+
+def test_a_change_that_would_be_lost_or_misattributed_is_refused(shop):
+    shop.as_owner(TABLES.format(role=shop.role))
+    conn = shop.connect()
+    with raises_sqlstate("0A000", "metadata"):
+        conn.execute("""INSERT INTO users SELECT (eventloom.set_metadata(
+            jsonb_build_object('n', n)) ->> 'n')::int FROM generate_series(1, 2) n""")
+    conn.execute("INSERT INTO users VALUES (1)")
+    close = "SELECT eventloom.close_stream('user-1', 'any')"
+    with raises_sqlstate("LM006", "SET CONSTRAINTS"):
+        conn.execute(f"DELETE FROM users; {close}")
+    conn.execute(f"DELETE FROM users; SET CONSTRAINTS ALL IMMEDIATE; {close}")
+    assert shop.log(column="type") == ["RowInserted", "RowDeleted", "$closed"]
+
+
+def test_what_a_handler_sets_lasts_for_one_event(shop):
+    shop.db.execute(f"GRANT eventloom_writer TO {shop.owner}")
+    shop.as_owner("""
+        CREATE FUNCTION echo(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM eventloom.set_metadata('{"first": true}') WHERE e.tenant_offset = 1;
+            PERFORM eventloom.append('echo', 'any', NULL, '{"type": "Echo"}'); END $$;
+        SELECT eventloom.create_projection('echo', 1, 'echo', 'inline', '{T}')""")
+    conn = shop.connect()
+    with conn.transaction():
+        set_metadata(conn, {"user": 1})
+        queue(conn, events=[{"type": "T"}] * 2)
+        set_metadata(conn, None)
+    assert shop.log(column="metadata")[2:] == [{"first": True}, {"user": 1}]
