@@ -14,7 +14,7 @@ SETTINGS: dict[str, Any] = {
     "fsync": "on",
     "listen_addresses": "",
     "shared_buffers": "1GB",
-    "max_connections": 200,
+    "max_connections": 220,
     "min_wal_size": "1GB",
     "max_wal_size": "8GB",
     "wal_keep_size": 0,

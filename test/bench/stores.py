@@ -125,6 +125,14 @@ class Eventloom(ReadableStore):
                        tenant => eventloom.set_tenant({TENANT}))"""
 
 
+class OnCommit(Eventloom):
+    name = "append_on_commit"
+
+    def append(self, batch: int, tenant: str = TENANT, stream: str = STREAM) -> str:
+        return f"""SELECT eventloom.append_on_commit({stream}, :expected::bigint,
+                       {_uuid(':id::bigint')}, :events::jsonb, eventloom.set_tenant({tenant}))"""
+
+
 class Floor(Store):
     """The cost of storing the row at all: eventloom's columns and indexes, and no other work."""
 

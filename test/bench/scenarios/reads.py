@@ -6,7 +6,7 @@ from typing import Iterator
 from ..figures import Figure, at_least
 from ..pgbench import rates
 from ..session import Bench
-from ..stores import MESSAGE_DB, Emmett, Eventloom, MessageDB, ReadableStore
+from ..stores import EMMETT, MESSAGE_DB, Emmett, Eventloom, MessageDB, ReadableStore
 from ..workloads import PAGE, STREAM_LENGTH, filled, read_pages, read_streams
 
 KINDS: tuple[type[ReadableStore], ...] = (Eventloom, MessageDB, Emmett)
@@ -21,7 +21,7 @@ def run(bench: Bench) -> Iterator[Figure]:
 
     runs = bench.interleave({s.name: partial(read_streams, bench, s, events) for s in stores})
     yield Figure(f"Read a stream of {STREAM_LENGTH} events", "reads/s", rates(runs),
-                 [at_least(1.5, MESSAGE_DB)], charted=True)
+                 [at_least(1.5, MESSAGE_DB), at_least(1.1, EMMETT)], charted=True)
     runs = bench.interleave({s.name: partial(read_pages, bench, s, events) for s in stores})
     yield Figure(f"Read the log in pages of {PAGE:,}", "pages/s", rates(runs),
                  [at_least(1.3, MESSAGE_DB)], charted=True,
