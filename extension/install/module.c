@@ -25,6 +25,7 @@
 #include "store/catalog.h"
 #include "tenancy/fence.h"
 #include "tenancy/scope.h"
+#include "tenancy/turns.h"
 #include "transfer/left_rows.h"
 
 PG_MODULE_MAGIC;
@@ -58,6 +59,7 @@ _PG_init(void)
 	standbys_init();
 	old_readers_init();
 	group_commit_init();
+	turns_init();
 	on_commit_init();
 	metadata_init();
 	wakeup_init();

@@ -205,6 +205,28 @@ append_store(EventWriter *writer, Event *events, int count)
 	wakeup_runners_at_commit(events->tenant);
 }
 
+/*
+ * A session's first append opens files, maps memory and fills caches. That takes
+ * as long as forty appends, so it is not left for the time under the lock.
+ */
+static void
+warm_up(EventReader *reader, const AppendCommand *command)
+{
+	static bool warm;
+	pg_uuid_t id;
+
+	if (warm)
+		return;
+	event_id_generate(&id, 0);
+	(void) append_has_handlers_hook();
+	(void) wakeup_ticket(WAKEUP_EVENTS, command->tenant);
+	(void) event_reader_head(reader);
+	(void) event_reader_last_of_stream(reader, command->entries->stream);
+	if (command->append_id != NULL)
+		(void) event_reader_first_of_append(reader, command->append_id);
+	warm = true;
+}
+
 bool
 append_execute(AppendCommand *command)
 {
@@ -217,6 +239,8 @@ append_execute(AppendCommand *command)
 	PreventCommandIfReadOnly("an append");
 	writer = event_writer_open();
 	reader = event_reader_open(command->tenant, SnapshotSelf);
+	event_reader_open_indexes(reader);
+	warm_up(reader, command);
 
 	state = append_lock_tenant(command->tenant);
 	states_require(command->tenant, state, command->erasing ? ACTION_ERASE : ACTION_APPEND);

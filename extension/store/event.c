@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/transam.h"
 #include "catalog/pg_type.h"
 #include "fmgr.h"
@@ -56,6 +57,65 @@ event_from_row(Event *event, const Datum *values, const bool *nulls)
 	event->recorded_at = DatumGetTimestampTz(values[EVENTS_RECORDED_AT]);
 	event->append_position = DatumGetInt32(values[EVENTS_APPEND_POSITION]);
 	event->writer = InvalidTransactionId;
+}
+
+/* These two return the next value of a tuple's data, and step over it. */
+static inline char *
+take_variable(char **next)
+{
+	char *value = VARATT_NOT_PAD_BYTE(*next) ? *next : (char *) INTALIGN(*next);
+
+	*next = value + VARSIZE_ANY(value);
+	return value;
+}
+
+static inline char *
+take_fixed(char **next, Size size, int alignment)
+{
+	char *value = (char *) TYPEALIGN(alignment, *next);
+
+	*next = value + size;
+	return value;
+}
+
+static inline bool
+is_toasted(const text *name)
+{
+	return VARATT_IS_EXTERNAL(name) || VARATT_IS_COMPRESSED(name);
+}
+
+/* The server's code consults the row type for each column, which is a sixth of a read's own time.
+ */
+bool
+event_from_plain_tuple(Event *event, HeapTupleHeader tuple)
+{
+	const int nullable = 1 << EVENTS_DATA | 1 << EVENTS_APPEND_ID;
+	const int all = (1 << EVENTS_COLUMNS) - 1;
+	int present = all;
+	char *next = (char *) tuple + tuple->t_hoff;
+
+	if (HeapTupleHeaderGetNatts(tuple) != EVENTS_COLUMNS)
+		return false;
+	if ((tuple->t_infomask & HEAP_HASNULL) != 0)
+		present &= tuple->t_bits[0] | tuple->t_bits[1] << BITS_PER_BYTE;
+	if ((present | nullable) != all)
+		return false;
+
+	event->tenant = (text *) take_variable(&next);
+	event->stream = (text *) take_variable(&next);
+	event->stream_version = *(int64 *) take_fixed(&next, sizeof(int64), ALIGNOF_DOUBLE);
+	event->tenant_offset = *(int64 *) take_fixed(&next, sizeof(int64), ALIGNOF_DOUBLE);
+	event->event_id = *(pg_uuid_t *) take_fixed(&next, UUID_LEN, 1);
+	event->type = (text *) take_variable(&next);
+	event->data = PointerGetDatum(present & 1 << EVENTS_DATA ? take_variable(&next) : NULL);
+	event->metadata = PointerGetDatum(take_variable(&next));
+	event->tags = PointerGetDatum(take_variable(&next));
+	event->append_id = present & 1 << EVENTS_APPEND_ID ? (text *) take_variable(&next) : NULL;
+	event->recorded_at = *(int64 *) take_fixed(&next, sizeof(int64), ALIGNOF_DOUBLE);
+	event->append_position = *(int32 *) take_fixed(&next, sizeof(int32), ALIGNOF_INT);
+	event->writer = HeapTupleHeaderGetRawXmin(tuple);
+	return !is_toasted(event->tenant) && !is_toasted(event->stream) && !is_toasted(event->type) &&
+		   (event->append_id == NULL || !is_toasted(event->append_id));
 }
 
 static Datum

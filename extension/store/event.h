@@ -5,6 +5,7 @@
 #ifndef EVENTLOOM_EVENT_H
 #define EVENTLOOM_EVENT_H
 
+#include "access/htup.h"
 #include "datatype/timestamp.h"
 #include "utils/uuid.h"
 
@@ -45,6 +46,12 @@ extern void event_to_row(const Event *event, Datum *values, bool *nulls);
 
 /* The inverse. The event points into the values, or into detoasted copies of names. */
 extern void event_from_row(Event *event, const Datum *values, const bool *nulls);
+
+/*
+ * The same, with the writer, straight from a tuple of a table that has no dropped column.
+ * False if the tuple has a toasted name or an unexpected NULL.
+ */
+extern bool event_from_plain_tuple(Event *event, HeapTupleHeader tuple);
 
 /* A copy that depends on neither the row nor its TOAST data. */
 extern void event_copy(Event *copy, const Event *event);

@@ -108,9 +108,8 @@ event_reader_close(EventReader *reader)
 	pfree(reader);
 }
 
-/* Starts a search in the tenant's part of an index. Every search begins here. */
 static Cursor *
-search(EventReader *reader, StoreIndex index)
+open_cursor(EventReader *reader, StoreIndex index)
 {
 	Cursor *cursor = reader->cursors[index];
 
@@ -126,12 +125,29 @@ search(EventReader *reader, StoreIndex index)
 		reader->cursors[index] = cursor;
 		MemoryContextSwitchTo(caller);
 	}
+	return cursor;
+}
+
+/* Starts a search in the tenant's part of an index. Every search begins here. */
+static Cursor *
+search(EventReader *reader, StoreIndex index)
+{
+	Cursor *cursor = open_cursor(reader, index);
+
 	if (index == INDEX_EVENTS_BY_OFFSET)
 		reader->walk.walking = false;
 	cursor_restart(cursor);
 	cursor_where_name(cursor, index == INDEX_EVENT_TAGS ? TAGS_TENANT : EVENTS_TENANT,
 					  BTEqualStrategyNumber, reader->tenant);
 	return cursor;
+}
+
+void
+event_reader_open_indexes(EventReader *reader)
+{
+	(void) open_cursor(reader, INDEX_EVENTS_BY_OFFSET);
+	(void) open_cursor(reader, INDEX_EVENTS_BY_STREAM);
+	(void) open_cursor(reader, INDEX_EVENTS_BY_APPEND_ID);
 }
 
 /* Every event that is read comes through here. */
@@ -144,6 +160,12 @@ current_event(EventReader *reader, Cursor *cursor, bool found)
 
 	if (!found)
 		return NULL;
+
+	/* With as many attributes as columns, none has been dropped. */
+	if (cursor->row->tts_tupleDescriptor->natts == EVENTS_COLUMNS &&
+		event_from_plain_tuple(&reader->event,
+							   ExecFetchSlotHeapTuple(cursor->row, false, NULL)->t_data))
+		return &reader->event;
 	cursor_values(cursor, values, nulls);
 
 	MemoryContextReset(reader->event_memory);

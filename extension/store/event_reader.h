@@ -22,6 +22,9 @@ typedef struct EventReader EventReader;
 extern EventReader *event_reader_open(const text *tenant, Snapshot snapshot);
 extern void event_reader_close(EventReader *reader);
 
+/* Opens now the indexes that an append searches, which would otherwise wait for their first use. */
+extern void event_reader_open_indexes(EventReader *reader);
+
 /* Single events; NULL if there is none. */
 extern const Event *event_reader_head(EventReader *reader);
 extern const Event *event_reader_at(EventReader *reader, int64 tenant_offset);

@@ -8,8 +8,6 @@
  */
 #include "postgres.h"
 
-#include <sched.h>
-
 #include "access/htup_details.h"
 #include "access/multixact.h"
 #include "access/subtrans.h"
@@ -29,8 +27,7 @@
 #include "store/cursor.h"
 #include "store/inserter.h"
 #include "tenancy/tenants.h"
-
-#define MAX_YIELDS 300
+#include "tenancy/turns.h"
 
 static TenantState
 row_state(const Cursor *cursor)
@@ -85,29 +82,9 @@ tenants_peek_state(const text *tenant)
 	return read_state(tenant, AccessShareLock);
 }
 
-/*
- * The lock's holder is usually microseconds from its commit, and may only be
- * waiting for a core. Sleeping on the lock would cost several context switches
- * for each hand-over, so first offer it ours. The row is pinned but not
- * locked: what is read here is a hint.
- */
-static void
-yield_to_holder(const volatile HeapTupleHeaderData *row)
-{
-	for (int i = 0; i < MAX_YIELDS; i++)
-	{
-		TransactionId holder = row->t_choice.t_heap.t_xmax;
-
-		if ((row->t_infomask & (HEAP_XMAX_INVALID | HEAP_XMAX_IS_MULTI)) != 0 ||
-			TransactionIdIsCurrentTransactionId(holder) || !TransactionIdIsInProgress(holder))
-			return;
-		sched_yield();
-	}
-}
-
 /* Locks the cursor's row, or its latest version. False if it has been deleted. */
 static bool
-lock_row(Cursor *cursor)
+lock_row(Cursor *cursor, const text *tenant)
 {
 	HeapTupleHeader row = ExecFetchSlotHeapTuple(cursor->row, false, NULL)->t_data;
 	ItemPointerData location = cursor->row->tts_tid;
@@ -117,7 +94,7 @@ lock_row(Cursor *cursor)
 	if (TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(row)))
 		return true;
 
-	yield_to_holder(row);
+	turns_await(tenant, row);
 	return table_tuple_lock(cursor->table, &location, SnapshotSelf, cursor->row,
 							GetCurrentCommandId(false), LockTupleNoKeyExclusive, LockWaitBlock,
 							TUPLE_LOCK_FLAG_FIND_LAST_VERSION, &failure) == TM_Ok;
@@ -134,7 +111,7 @@ tenants_lock(const text *tenant)
 	(void) GetCurrentTransactionId();
 
 	cursor_open(&cursor, table, INDEX_TENANTS, SnapshotSelf);
-	if (find_row(&cursor, tenant) && lock_row(&cursor))
+	if (find_row(&cursor, tenant) && lock_row(&cursor, tenant))
 		state = row_state(&cursor);
 	cursor_close(&cursor);
 	table_close(table, NoLock);
