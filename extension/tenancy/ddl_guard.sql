@@ -143,6 +143,21 @@ BEGIN
 END
 $$;
 
+-- A tool that rebuilds a table copies the rows that it can see, and under a scope those are one tenant's.
+-- So this is for a transaction that has both created a table and dropped a protected one.
+CREATE OR REPLACE FUNCTION eventloom._report_scoped_drop(tables text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    message CONSTANT text := format('dropping %s while a tenant is in scope removes the rows of all tenants', tables);
+    hint CONSTANT text := 'A copy made in this scope has one tenant''s rows. To drop the table, first SET LOCAL eventloom.tenant = ''''.';
+BEGIN
+    IF eventloom._refuses_exposure() THEN
+        RAISE insufficient_privilege USING MESSAGE = message, DETAIL = 'eventloom.refuse_exposure is on.', HINT = hint;
+    END IF;
+    RAISE WARNING USING MESSAGE = message, HINT = hint;
+END
+$$;
+
 -- A table that went with its policy has no name any more. ALTER TABLE is reported at its end.
 CREATE OR REPLACE FUNCTION eventloom._after_drop() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -153,6 +168,12 @@ BEGIN
     -- Another table could get a dropped one's number.
     IF tables <> '{}' AND to_regclass('eventloom.protected_tables') IS NOT NULL THEN
         IF EXISTS (SELECT FROM eventloom.protected_tables m WHERE m.relation = ANY (tables)) THEN
+            PERFORM eventloom._report_scoped_drop(string_agg(d.object_identity, ', '))
+            FROM pg_event_trigger_dropped_objects() d JOIN eventloom.protected_tables m ON m.relation = d.objid
+            WHERE d.object_type = 'table'
+            HAVING CASE WHEN current_setting('eventloom.tenant', true) <> '' THEN EXISTS (
+                SELECT FROM pg_class c JOIN pg_type made ON made.oid = c.reltype
+                WHERE c.relkind IN ('r', 'p') AND eventloom._is_uncommitted(made.xmin)) END;
             DELETE FROM eventloom.protected_tables m WHERE m.relation = ANY (tables);
         END IF;
     END IF;

@@ -135,6 +135,15 @@ def test_harmless_ddl_passes_in_silence(statement, strict_shop):
     assert strict_shop.run(statement) == []
 
 
+def test_a_drop_under_a_scope_is_warned_of_or_refused(shop, strict_shop):
+    rebuild = """SET LOCAL eventloom.tenant = a; CREATE TABLE copied AS TABLE orders;
+                 DROP TABLE orders"""
+    [warning] = shop.run(rebuild)
+    with raises_sqlstate("42501", "while a tenant is in scope"):
+        strict_shop.run(rebuild)
+    assert "public.orders" in warning
+
+
 def test_a_role_without_any_grant_can_run_ddl(strict_shop):
     db = strict_shop.db
     db.execute("""CREATE TEMP TABLE t (n int); CREATE TEMP TABLE u () INHERITS (t);

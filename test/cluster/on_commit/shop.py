@@ -22,7 +22,7 @@ class Shop:
         self.db = db
         self.role = db.create_role("eventloom_writer", "eventloom_service")
         self.owner = db.create_role("eventloom_admin")
-        db.execute(f"""
+        db.execute("""
             SELECT eventloom.enable_multi_tenancy(), eventloom.create_tenant('a'),
                    eventloom.create_tenant('b');
             CREATE TABLE orders (id int PRIMARY KEY, n int);

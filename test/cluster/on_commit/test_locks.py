@@ -52,7 +52,8 @@ def test_a_commit_gives_way_to_the_holder_of_a_row_that_its_handler_needs(shop):
 
 def test_a_commit_that_has_given_way_can_time_out_and_is_found_in_a_deadlock(shop):
     shop.as_owner(INLINE)
-    shop.db.execute(f"INSERT INTO orders VALUES (1); ALTER ROLE {shop.role} SET deadlock_timeout = 300")
+    shop.db.execute(f"""INSERT INTO orders VALUES (1);
+                        ALTER ROLE {shop.role} SET deadlock_timeout = 300""")
     conn, holder = shop.connect(), shop.connect()
     append(conn)
     holder.execute("BEGIN; SELECT FROM seen FOR UPDATE")

@@ -13,7 +13,8 @@ TABLES = """
     CREATE TABLE teams (org text, id int PRIMARY KEY);
     CREATE TABLE users (id int PRIMARY KEY, team int REFERENCES teams ON DELETE CASCADE);
     GRANT ALL ON teams, users TO {role};
-    SELECT eventloom.capture_table('teams', 'team-', 'org'), eventloom.capture_table('users', 'user-')"""
+    SELECT eventloom.capture_table('teams', 'team-', 'org'),
+           eventloom.capture_table('users', 'user-')"""
 
 
 def set_metadata(conn, metadata):
@@ -45,7 +46,8 @@ def test_metadata_is_settled_at_each_call_and_ends_with_the_transaction(shop):
 
 def test_bad_metadata_is_refused(shop):
     conn = shop.connect()
-    for sqlstate, metadata in (("22023", [1]), ("22023", '{"a": 1}'), ("54000", {"a": "x" * 70000})):
+    for sqlstate, metadata in (("22023", [1]), ("22023", '{"a": 1}'),
+                               ("54000", {"a": "x" * 70000})):
         with raises_sqlstate(sqlstate):
             set_metadata(conn, metadata)
     with raises_sqlstate("54000"), conn.transaction():
