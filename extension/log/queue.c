@@ -475,12 +475,11 @@ on_subtransaction(SubXactEvent event, SubTransactionId id, SubTransactionId pare
 {
 	Savepoint *savepoint = queue != NULL ? queue->savepoint : NULL;
 
-	if (savepoint == NULL || savepoint->level != GetCurrentTransactionNestLevel())
+	if ((event != SUBXACT_EVENT_ABORT_SUB && event != SUBXACT_EVENT_COMMIT_SUB) ||
+		savepoint == NULL || savepoint->level != GetCurrentTransactionNestLevel())
 		return;
 	if (event == SUBXACT_EVENT_ABORT_SUB)
 		queue->end = savepoint->end;
-	else if (event != SUBXACT_EVENT_COMMIT_SUB)
-		return;
 	else if (--savepoint->level > (savepoint->outer != NULL ? savepoint->outer->level : 1))
 		return; /* it now stands for its parent, which had added nothing */
 	queue->savepoint = savepoint->outer;

@@ -248,6 +248,8 @@ next_checked_row(PlanState *scan)
 		if (outerPlanState(action->change) == scan)
 			break;
 	}
+	if (action == NULL)
+		elog(ERROR, "a watched scan has no foreign key action");
 	found = action->next_row(scan);
 	if (!TupIsNull(found))
 	{

@@ -58,7 +58,8 @@ def compiler_warnings() -> str:
 
 def clang_tidy() -> str:
     flags = ["-D_GNU_SOURCE", "-iquote", "extension", '-DEVENTLOOM_VERSION="0"',
-             "-isystem", PgConfig.find().value("includedir-server")]
+             "-isystem", PgConfig.find().value("includedir-server"),
+             "-isystem", PgConfig.find().value("includedir")]
 
     def check(file: Path) -> str:
         return complaints("clang-tidy", "-quiet", file, "--", *flags)

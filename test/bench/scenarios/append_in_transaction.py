@@ -12,7 +12,7 @@ from typing import Callable, Iterator
 from ..figures import Figure, at_least
 from ..pgbench import Run, rates
 from ..session import Bench
-from ..stores import EMMETT, FLOOR, Emmett, Eventloom, Floor, MessageDB, OnCommit, Store
+from ..stores import ALL_STORES, EMMETT, FLOOR, Eventloom, OnCommit, Store
 from ..workloads import Appends, append_trial, fresh
 
 STATEMENTS = ["BEGIN", "INSERT INTO public.order_lines VALUES (:id, :stream, 2)", "{append}",
@@ -65,7 +65,7 @@ def run(bench: Bench) -> Iterator[Figure]:
 
     trials = {ALWAYS: trial(OnCommit, "always"), AUTO: trial(OnCommit),
               "append, auto": trial(Eventloom),
-              **{kind.name: trial(kind) for kind in (MessageDB, Emmett, Floor)}}
+              **{kind.name: trial(kind) for kind in ALL_STORES if kind is not Eventloom}}
     targets = [at_least(0.9, FLOOR), at_least(1, EMMETT)]
     local = rates(bench.interleave(trials))
     yield Figure("In a transaction", "transactions/s", local, targets)
@@ -75,7 +75,7 @@ def run(bench: Bench) -> Iterator[Figure]:
         slow = rates(bench.interleave(trials))
     yield Figure("In a transaction, 1 ms added to each flush", "transactions/s", slow, targets)
 
-    runs = bench.interleave({"beside it": partial(beside_slow_client, bench),
+    runs = bench.interleave({"beside it": lambda: beside_slow_client(bench),
                              "without it": trial(OnCommit)})
     yield Figure("A client that pauses before its COMMIT", "transactions/s", rates(runs),
                  [at_least(0.9, "without it")])
