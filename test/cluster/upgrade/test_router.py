@@ -3,6 +3,7 @@
 import pytest
 
 from harness import raises_sqlstate, release
+from harness.database import unique_name
 from harness.fleet import Fleet, old_router_is_available, target_server
 from harness.store_contents import store_contents
 
@@ -128,7 +129,9 @@ def test_calls_administration_and_moves(router, old_server, targets):
         update(fleet.router)
         update(fleet.router, "eventloom_router")
 
-    for shard, tenant in {"old_files": "acme", "old_schema": "b", "new_schema": "c"}.items():
+    for shard in ("old_files", "old_schema", "new_schema"):
+        # The router asks every database of 0.1.0 on the servers, so also those of other tests.
+        tenant = "acme" if shard == "old_files" else unique_name("tenant")
         if tenant != "acme":
             # Putting one more shard in use needs a report.
             routed(fleet.admin, "shard_readiness('old_files', 3)")
@@ -146,8 +149,9 @@ def test_calls_administration_and_moves(router, old_server, targets):
         check_routed_calls(fleet, conn)
 
     for server in targets:
-        dedicated = fleet.provision_tenant(f"on-{server}", server)
-        routed(fleet.client(f"on-{server}"), APPENDS[0], {"s": "s"})
+        tenant = unique_name("tenant")
+        dedicated = fleet.provision_tenant(tenant, server)
+        routed(fleet.client(tenant), APPENDS[0], {"s": "s"})
         assert dedicated.value("SELECT count(*) FROM eventloom.events") == 1
 
 
