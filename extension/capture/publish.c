@@ -23,13 +23,6 @@
 #include "log/on_commit.h"
 #include "tenancy/scope.h"
 
-/* Restricted code, such as a handler, has no rights but its own. */
-static Oid
-session_role(void)
-{
-	return InSecurityRestrictedOperation() ? GetUserId() : GetOuterUserId();
-}
-
 text *
 publish_scope(const Capture *capture)
 {
@@ -50,7 +43,8 @@ publish_scope(const Capture *capture)
 			return tenant;
 
 		/* Neither had a scope that it may use. The session's role can still vouch for a setting. */
-		author.role = author.settings[AUTHOR_SCOPE][0] != '\0' ? session_role() : writer->caller;
+		author.role =
+			author.settings[AUTHOR_SCOPE][0] != '\0' ? writers_session_role() : writer->caller;
 	}
 	previous = author_begin(&author);
 	tenant = scope_tenant(NULL);
@@ -73,7 +67,7 @@ static Author
 find_author(const Writer *writer, const text *tenant)
 {
 	Oid roles[] = {writer->cascades ? writer->caller : writer->author.role,
-				   writer->cascades ? writer->author.role : writer->caller, session_role()};
+				   writer->cascades ? writer->author.role : writer->caller, writers_session_role()};
 	Author author = writer->author;
 
 	if (roles[0] == roles[1] && roles[1] == roles[2])

@@ -71,13 +71,17 @@ find_tenants(Writer *writer)
 		writer->tenant = tenant_of(writer->author.role);
 }
 
+/* Restricted code, such as a handler, has no rights but its own. */
+Oid
+writers_session_role(void)
+{
+	return InSecurityRestrictedOperation() ? GetUserId() : GetOuterUserId();
+}
+
 static Writer *
 current_writer(void)
 {
-	/* Restricted code, such as a handler, has no rights but its own. */
-	Writer writer = {author_current(),
-					 InSecurityRestrictedOperation() ? GetUserId() : GetOuterUserId(),
-					 .cascades = InNoForceRLSOperation()};
+	Writer writer = {author_current(), writers_session_role(), .cascades = InNoForceRLSOperation()};
 
 	if (latest == NULL || !author_equals(&latest->author, &writer.author) ||
 		latest->caller != writer.caller || latest->cascades != writer.cascades)

@@ -18,6 +18,9 @@ typedef struct Writer
 	bool cascades;
 } Writer;
 
+/* The role that stands behind the current one, as a Writer's caller does. */
+extern Oid writers_session_role(void);
+
 /* Call it while a row is being changed. */
 extern void writers_note(bool has_tenant_column);
 

@@ -1,7 +1,6 @@
 /*
  * append_functions.c
- *		SQL: append, append_on_commit, append_many, append_if, close_stream, and the mark of an
- *erasure.
+ *		SQL: the functions that append, at once or at the commit, and the mark of an erasure.
  */
 #include "postgres.h"
 

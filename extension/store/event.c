@@ -84,8 +84,7 @@ is_toasted(const text *name)
 	return VARATT_IS_EXTERNAL(name) || VARATT_IS_COMPRESSED(name);
 }
 
-/* The server's code consults the row type for each column, which is a sixth of a read's own time.
- */
+/* The server's code consults the row type for each column: a sixth of a read's own time. */
 bool
 event_from_plain_tuple(Event *event, HeapTupleHeader tuple)
 {
