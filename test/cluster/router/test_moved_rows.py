@@ -320,3 +320,16 @@ def test_a_move_warns_of_unprotected_read_models_and_captured_tables(fleet, shar
     fleet.admin.execute("CALL eventloom_router.move_tenant('acme', 'two')")
     assert [message for message in heard if "not protected" in message] == [
         "the rows of public.counts, public.users stay behind, because they are not protected"]
+
+
+def test_an_append_that_is_queued_during_a_move_fails_and_can_be_repeated(fleet, shards):
+    one, two = shards
+    queue = """SELECT eventloom.append_on_commit('s', 0, 'id', '{"type": "T"}',
+                                                 eventloom.set_tenant('acme'))"""
+    conn = one.connect()
+    conn.execute(f"BEGIN; {queue}")
+    move(fleet, "two")
+    with raises_sqlstate("LM005", "moved"):
+        conn.execute("COMMIT")
+    two.execute(queue)
+    assert [db.value("SELECT count(*) FROM eventloom.events") for db in shards] == [300, 301]
