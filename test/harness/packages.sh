@@ -16,9 +16,10 @@ packages_of() {
 	build) echo gcc make libc6-dev libpq-dev "postgresql-server-dev-$major" ;;
 	server) packages_of build && echo "postgresql-$major" python3 python3-psycopg ;;
 	test) packages_of server && echo "postgresql-$major-pgtap" "postgresql-$major-plproxy?" \
-		pgbouncer python3-pytest python3-pytest-xdist python3-hypothesis ;;
+		pgbouncer python3-pytest python3-pytest-xdist python3-hypothesis python3-yaml ;;
 	drivers) echo python3-psycopg-pool npm default-jdk-headless libpostgresql-jdbc-java \
-		libhikaricp-java python3-django python3-sqlalchemy python3-alembic python3-psycopg2 ;;
+		libhikaricp-java python3-django python3-sqlalchemy python3-alembic python3-psycopg2 \
+		prometheus-sql-exporter "$(promtool_package)" ;;
 	package) packages_of build && echo git unzip dpkg-dev ;;
 	lint) packages_of server && echo "postgresql-$major-plpgsql-check" clang-format clang-tidy \
 		shellcheck python3-flake8 python3-mypy python3-pytest ;;
@@ -27,14 +28,20 @@ packages_of() {
 	esac
 }
 
+# Older distributions have promtool only in the server's package.
+promtool_package() {
+	if is_available promtool; then echo promtool; else echo prometheus; fi
+}
+
 wanted() {
 	for group in "$@"; do packages_of "$group"; done | tr ' ' '\n' | sort -u
 }
 
 is_installed() {
-	# Node.js and Java often come from elsewhere, and Debian's packages would displace them.
+	# Node.js, Java and promtool often come from elsewhere, and Debian's packages would displace them.
 	if [ "$1" = npm ] && command -v npm >/dev/null; then return 0; fi
 	if [ "$1" = default-jdk-headless ] && command -v javac >/dev/null; then return 0; fi
+	case $1 in promtool | prometheus) command -v promtool >/dev/null && return 0 ;; esac
 	[ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
 }
 
@@ -87,12 +94,13 @@ forbid_clusters_and_services() {
 	fi
 }
 
-# The package enables a system-wide PgBouncer; the tests start their own.
-disable_pgbouncer() {
+# Keeps a new package's service from starting at the next boot; the tests start their own.
+disable_service() {
 	if [ -d /run/systemd/system ]; then
-		as_root systemctl disable --now pgbouncer
+		as_root systemctl disable --now "$1"
 	else
-		as_root update-rc.d pgbouncer disable
+		if [ -e "/etc/init.d/$1" ]; then as_root update-rc.d "$1" disable; fi
+		as_root rm -f "/etc/systemd/system/multi-user.target.wants/$1.service"
 	fi
 }
 
@@ -129,4 +137,6 @@ forbid_clusters_and_services
 # shellcheck disable=SC2086 # one argument for each package
 as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 \
 	apt-get install -qq --yes --no-install-recommends -o DPkg::Lock::Timeout=300 $missing
-case " $missing" in *" pgbouncer "*) disable_pgbouncer ;; esac
+for package in $missing; do
+	case $package in pgbouncer | prometheus | prometheus-sql-exporter) disable_service "$package" ;; esac
+done
