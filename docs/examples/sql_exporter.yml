@@ -44,9 +44,30 @@ jobs:
           SELECT name, value FROM eventloom.metrics
           WHERE name IN ('projections', 'projection_lag', 'projection_max_lag', 'checkpoints_paused', 'checkpoints_retrying')
 
+      - name: eventloom_groups
+        help: Events that consumer groups have claimed and not acknowledged, and parked events.
+        labels: [name]
+        values: [value]
+        query: |
+          SELECT name, value FROM eventloom.metrics WHERE name IN ('events_in_flight', 'events_parked')
+
+      - name: eventloom_timers
+        help: Timers that are pending, overdue or failed.
+        labels: [name]
+        values: [value]
+        query: |
+          SELECT name, value FROM eventloom.metrics WHERE name IN ('timers_pending', 'timers_overdue', 'timers_failed')
+
       - name: eventloom_moves
         help: Stalled moves, and the bytes of WAL that the slots of moves hold.
         labels: [name]
         values: [value]
         query: |
           SELECT name, value FROM eventloom.metrics WHERE name IN ('moves_stalled', 'move_wal_bytes_held')
+
+      # The exporter goes on serving its last values when a query fails or hangs. This shows their age.
+      - name: eventloom_read_timestamp_seconds
+        help: When the metrics were last read, by the database's clock.
+        values: [value]
+        query: |
+          SELECT extract(epoch FROM now())::float8 AS value FROM eventloom.metrics LIMIT 1

@@ -1,24 +1,18 @@
 """The views metrics and blockers, and the exporter's query file."""
 
 import contextlib
-import re
-import signal
-import textwrap
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from psycopg.errors import InsufficientPrivilege
 
-from harness import ROOT, raises_sqlstate, wait_until, wait_until_blocked
+from harness import raises_sqlstate, wait_until, wait_until_blocked
 from harness.marks import needs
-from harness.workspace import reserve_port, workspace
+from sql_exporter import READ_TIME, exporter, queries
 
 APPEND = """SELECT count(*) FROM eventloom.append(
                 eventloom.set_tenant(%s), 's', %s::text, %s, '[{"type": "T"}, {"type": "T"}]')"""
 COUNTERS = ["appends", "events", "replays", "conflicts", "group_commits"]
-EXPORTER_FILE = ROOT / "docs/examples/sql_exporter.yml"
 
 
 @pytest.fixture
@@ -171,49 +165,46 @@ def test_blockers_names_a_prepared_transaction(store):
 
 
 def test_the_exporter_queries_give_every_metric_once(store):
-    queries = re.findall(r"query: \|\n((?: {10}.*\n)+)", EXPORTER_FILE.read_text())
     names = list(metrics(store))
     # A stand-in whose values say which metric each row came from.
     store.execute("""ALTER VIEW eventloom.metrics RENAME TO real_metrics;
                      CREATE VIEW eventloom.metrics AS
                      SELECT name, name AS value FROM eventloom.real_metrics""")
-    rows = [row for query in queries for row in store.execute(textwrap.dedent(query))]
+    rows = [row for name, query in queries().items() if name != READ_TIME
+            for row in store.execute(query)]
     assert sorted(row[-1] for row in rows) == sorted(names)
 
 
 @needs("prometheus-sql-exporter")
-def test_the_exporter_serves_the_metrics(store, server):
+def test_the_exporter_serves_the_metrics(store):
     append(store.connect())
     expected = metrics(store)
-    directory = workspace().daemon_directory("exporter")
-    url = (f"postgres://{store.create_role('pg_monitor')}@127.0.0.1:{server.port}/{store.name}"
-           "?sslmode=disable")
-    configuration, replaced = re.subn(r"postgres://\S+", url, EXPORTER_FILE.read_text())
-    assert replaced == 1
-    (directory / "exporter.yml").write_text(configuration)
-    port, token = reserve_port()
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with exporter(store) as scrape:
+        series = scrape()
+    assert sorted(one.value for one in series if one.name != READ_TIME) == sorted(expected.values())
+    assert [(one.name, one.value) for one in series if one.labels.get("state") == "active"] == [
+        ("sql_eventloom_tenants", 2)]
 
-    def scrape():
-        try:
-            page = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
-        except urllib.error.URLError:
-            return None
-        series = re.findall(r"^sql_eventloom_(\w+)\{(.*)\} (\S+)$", page, re.MULTILINE)
-        return series if len(series) == len(expected) else None
 
-    exporter = workspace().start_daemon(
-        ["prometheus-sql-exporter", "-config.file", directory / "exporter.yml",
-         "-web.listen-address", f"127.0.0.1:{port}"],
-        directory / "exporter.log", signal.SIGKILL, {})
-    try:
-        series = wait_until(scrape, "the exporter to serve every metric")
-    finally:
-        workspace().stop_daemon(exporter, signal.SIGKILL)
-        token.close()
-    assert sorted(float(value) for _, _, value in series) == sorted(expected.values())
-    assert [(name, value) for name, labels, value in series if 'state="active"' in labels] == [
-        ("tenants", "2")]
+@needs("prometheus-sql-exporter")
+@pytest.mark.slow
+def test_the_read_time_stands_still_while_the_metrics_cannot_be_read(store, server):
+    def read_time():
+        [found] = [one.value for one in scrape() if one.name == READ_TIME]
+        return found
+
+    def wait_for_a_failed_read():
+        logged = len(server.log_text())
+        wait_until(lambda: "extract(epoch FROM now())" in server.log_text()[logged:])
+
+    with exporter(store, interval="100ms") as scrape:
+        store.execute("ALTER VIEW eventloom.metrics RENAME TO hidden")
+        wait_for_a_failed_read()
+        last = read_time()
+        wait_for_a_failed_read()
+        assert read_time() == last
+        store.execute("ALTER VIEW eventloom.hidden RENAME TO metrics")
+        wait_until(lambda: read_time() > last)
 
 
 def test_a_readiness_report_on_an_old_snapshot_is_a_serialization_failure(db):
