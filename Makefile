@@ -10,14 +10,17 @@ PG_CPPFLAGS = -iquote $(root)/extension -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
 
 # The install script is these files, in this order.
 SOURCES = install/preamble base/schema_check install/library install/roles
-SOURCES += $(addprefix base/, locks privileges identifier)
-SOURCES += $(addprefix store/, format checks audit types tables registry head)
+SOURCES += $(addprefix base/, locks privileges identifier attempts)
+SOURCES += $(addprefix store/, format checks audit types tables registry installation head)
 SOURCES += commit/commit
 SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle move_records retention policies protect global_keys)
-SOURCES += $(addprefix log/, types tables append read snapshots erase)
-SOURCES += $(addprefix projections/, tables status checkpoints registrants administration steering runners consumers)
-SOURCES += projections/claim_among
+SOURCES += $(addprefix log/, types tables append read snapshots)
+SOURCES += $(addprefix timers/, timers firing)
+SOURCES += $(addprefix projections/, tables progress_tables checkpoints held places status registrants)
+SOURCES += $(addprefix projections/, registration administration steering rebuild finder runners consumers claims retired)
+SOURCES += groups/groups
 SOURCES += capture/capture
+SOURCES += erasure/erase
 SOURCES += $(addprefix transfer/, tables import_events deletion rows row_keys row_sequences)
 SOURCES += $(addprefix transfer/, export_format export handler_writes import_tenant)
 SOURCES += $(addprefix transfer/, restore_erasures restore_models restore_tenant)

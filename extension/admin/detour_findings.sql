@@ -53,7 +53,9 @@ JOIN reads r ON r.reader = v.oid AND r.refclassid = 'pg_class'::regclass
 JOIN eventloom._guarded_tables g ON g.relation = r.refobjid
 JOIN pg_roles o ON o.oid = v.relowner
 WHERE v.relkind <> 'm'
-  AND v.oid IS DISTINCT FROM to_regclass('eventloom._status_tenants')  -- it checks its caller itself
+  -- These check their caller themselves.
+  AND NOT (v.relnamespace = 'eventloom'::regnamespace
+           AND v.relname IN ('_status_tenants', '_visible_timers', 'parked_events', 'projection_failures'))
   AND (o.rolsuper OR o.rolbypassrls OR NOT g.scoped AND pg_has_role(o.oid, 'eventloom_admin', 'USAGE'))
   AND (r.rulename <> '_RETURN'
        OR NOT EXISTS (SELECT FROM pg_options_to_table(v.reloptions)

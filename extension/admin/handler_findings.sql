@@ -6,8 +6,10 @@ FROM eventloom.projections p
 LEFT JOIN pg_roles r ON r.oid = p.owner
 CROSS JOIN parse_ident(p.handler, false) path
 LEFT JOIN pg_namespace n ON n.nspname = path[1]::name
-LEFT JOIN pg_proc f ON f.pronamespace = n.oid AND f.proname = path[2]::name AND f.prokind = 'f' AND NOT f.proretset
-                   AND f.pronargs = 1 AND f.proargtypes[0] = 'eventloom.envelope'::regtype,
+LEFT JOIN LATERAL (SELECT * FROM pg_proc f
+                   WHERE f.pronamespace = n.oid AND f.proname = path[2]::name AND f.prokind = 'f' AND NOT f.proretset
+                     AND f.pronargs = 1 AND f.proargtypes[0] IN ('eventloom.envelope'::regtype, 'eventloom.envelope[]'::regtype)
+                   ORDER BY f.proargtypes[0] <> 'eventloom.envelope'::regtype LIMIT 1) f ON true,
 LATERAL (SELECT CASE p.mode WHEN 'inline' THEN 'Appends of its events fail' ELSE 'It cannot advance' END) e (effect),
 LATERAL (VALUES
     (r.oid IS NULL, 'handler_role_missing',
@@ -23,6 +25,12 @@ LATERAL (VALUES
      format('%s owns its handler %s, and so can run any code as %s.', f.proowner::regrole, p.handler, p.owner))
 ) x (applies, rule, problem)
 WHERE p.handler IS NOT NULL AND x.applies
+UNION ALL
+SELECT 'warning', 'model_table_missing', format('projection "%s" version %s', p.name, p.version),
+       format('Its table %s does not exist, so it cannot be rebuilt. Give alter_projection() its tables.', t), NULL
+FROM eventloom.projections p, unnest(p.tables) t, parse_ident(t) path
+WHERE NOT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                  WHERE (n.nspname, c.relname) = (path[1]::name, path[2]::name))
 UNION ALL
 -- Only a superuser can add such a trigger, and may not have meant to vouch for the function's owner.
 SELECT 'warning', 'trigger_borrows_rights', format('%I on %s', g.tgname, t.relation),

@@ -21,10 +21,20 @@ CREATE OR REPLACE FUNCTION eventloom._metrics() RETURNS TABLE (name text, value 
     SELECT m.*
     FROM (SELECT count(*) FILTER (WHERE p.state = 'paused') AS paused,
                  count(*) FILTER (WHERE p.state = 'retrying') AS retrying,
-                 coalesce(sum(p.lag), 0) AS lag, coalesce(max(p.lag), 0) AS max_lag
+                 coalesce(sum(p.lag), 0) AS lag, coalesce(max(p.lag), 0) AS max_lag,
+                 coalesce(sum(p.in_flight), 0) AS in_flight, coalesce(sum(p.parked), 0) AS parked
           FROM eventloom._progress p) totals,
     LATERAL (VALUES ('checkpoints_paused', paused), ('checkpoints_retrying', retrying),
-                    ('projection_lag', lag), ('projection_max_lag', max_lag)) m
+                    ('projection_lag', lag), ('projection_max_lag', max_lag),
+                    ('events_in_flight', in_flight), ('events_parked', parked)) m
+    UNION ALL
+    SELECT m.*
+    FROM (SELECT count(t.fire_at) AS pending, count(*) - count(t.fire_at) AS failed,
+                 count(*) FILTER (WHERE t.fire_at IS NOT NULL AND t.due_at < now() - interval '1 minute'
+                                    AND s.state = ANY (eventloom._states('append'))) AS overdue
+          FROM eventloom.timers t JOIN eventloom.tenants s USING (tenant)
+          WHERE s.state = ANY (eventloom._states('read'))) totals,
+    LATERAL (VALUES ('timers_pending', pending), ('timers_overdue', overdue), ('timers_failed', failed)) m
     UNION ALL
     -- Slots share the WAL, so the one that is furthest behind decides.
     SELECT m.*

@@ -31,6 +31,7 @@ typedef struct Attempt
 	void (*lock)(void *state);
 	void (*work)(void *state);
 	void *state;
+	int period;	  /* between looks, in milliseconds */
 	int patience; /* in looks that find it waiting */
 } Attempt;
 
@@ -60,12 +61,13 @@ attempt(void *argument)
 {
 	static TimeoutId timer;
 	Attempt *steps = argument;
-	int period = Max(DeadlockTimeout / LOOKS_IN_DEADLOCK_TIMEOUT, 1);
+	int period = steps->period;
 
 	if (timer == 0)
 		timer = RegisterTimeout(USER_TIMEOUT, look);
 	patience_left = steps->patience;
-	steps->lock(steps->state);
+	if (steps->lock != NULL)
+		steps->lock(steps->state);
 
 	enable_timeout_every(timer, TimestampTzPlusMilliseconds(GetCurrentTimestamp(), period), period);
 	PG_TRY();
@@ -85,25 +87,61 @@ attempt(void *argument)
 		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("canceling a wait for a lock")));
 }
 
+static int
+usual_period(void)
+{
+	return Max(DeadlockTimeout / LOOKS_IN_DEADLOCK_TIMEOUT, 1);
+}
+
+static ErrorData *
+try_once(Attempt *steps, LockWait *wait)
+{
+	bool has_deadline = get_timeout_active(STATEMENT_TIMEOUT);
+	ErrorData *error;
+
+	cancelled = false;
+	error = subtransaction_try(attempt, steps);
+	*wait = (LockWait){awaited, NoLock};
+	if (cancelled && !(has_deadline && !get_timeout_active(STATEMENT_TIMEOUT)))
+		wait->mode = awaited_mode;
+	return error;
+}
+
+ErrorData *
+give_way_try(void (*work)(void *state), void *state, int milliseconds, LockWait *wait)
+{
+	int period = Min(usual_period(), milliseconds);
+
+	return try_once(
+		&(Attempt){NULL, work, state, period, Min(milliseconds / period, MOST_PATIENCE)}, wait);
+}
+
+bool
+give_way_is_taken(const LockWait *wait)
+{
+	if (LockAcquire(&wait->tag, wait->mode, false, true) == LOCKACQUIRE_NOT_AVAIL)
+		return true;
+	(void) LockRelease(&wait->tag, wait->mode, false);
+	return false;
+}
+
 void
 give_way_run(void (*lock)(void *state), void (*work)(void *state), void *state)
 {
-	bool has_deadline = get_timeout_active(STATEMENT_TIMEOUT);
-	Attempt steps = {lock, work, state, FIRST_PATIENCE};
+	Attempt steps = {lock, work, state, usual_period(), FIRST_PATIENCE};
 
 	for (int tries = 1; tries < MAX_ATTEMPTS; tries++)
 	{
-		ErrorData *error;
+		LockWait wait;
+		ErrorData *error = try_once(&steps, &wait);
 
-		cancelled = false;
-		error = subtransaction_try(attempt, &steps);
 		if (error == NULL)
 			return;
-		if (!cancelled || (has_deadline && !get_timeout_active(STATEMENT_TIMEOUT)))
+		if (wait.mode == NoLock)
 			ReThrowError(error);
 		FreeErrorData(error);
-		(void) LockAcquire(&awaited, awaited_mode, false, false);
-		(void) LockRelease(&awaited, awaited_mode, false);
+		(void) LockAcquire(&wait.tag, wait.mode, false, false);
+		(void) LockRelease(&wait.tag, wait.mode, false);
 		steps.patience = Min(steps.patience * 2, MOST_PATIENCE);
 	}
 	lock(state);

@@ -2,8 +2,11 @@
 --
 -- A script that took them one by one could deadlock with a client, and while it waited for one, clients would
 -- queue behind it. This waits only for moments, and lets go of everything between its tries. It locks every view in
--- the schema, as those are all replaced, and stops writes to the tables that are named. The caller's lock_timeout bounds it.
-CREATE OR REPLACE FUNCTION eventloom._lock_for_update(schema regnamespace, tables regclass[] DEFAULT '{}') RETURNS void
+-- the schema, as those are all replaced, and stops writes to `tables` and all use of `altered`.
+-- The caller's lock_timeout bounds it.
+CREATE OR REPLACE FUNCTION eventloom._lock_for_update(
+    schema regnamespace, tables regclass[] DEFAULT '{}', altered regclass[] DEFAULT '{}'
+) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     patience text := current_setting('lock_timeout');
@@ -21,6 +24,8 @@ BEGIN
                 FROM pg_class c WHERE c.relnamespace = schema AND c.relkind = 'v'
                 UNION ALL
                 SELECT format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', t) FROM unnest(tables) t
+                UNION ALL
+                SELECT format('LOCK %s', t) FROM unnest(altered) t
             LOOP
                 EXECUTE statement;
             END LOOP;
@@ -32,7 +37,8 @@ BEGIN
             SELECT string_agg(DISTINCT coalesce('process ' || l.pid, 'a prepared transaction'), ', ') INTO blockers
             FROM pg_locks l JOIN pg_class c ON c.oid = l.relation JOIN pg_database d ON d.oid = l.database
             LEFT JOIN pg_stat_activity a ON a.pid = l.pid
-            WHERE d.datname = current_database() AND (c.relnamespace = schema AND c.relkind = 'v' OR c.oid = ANY (tables))
+            WHERE d.datname = current_database()
+              AND (c.relnamespace = schema AND c.relkind = 'v' OR c.oid = ANY (tables || altered))
               AND l.pid IS DISTINCT FROM pg_backend_pid() AND (a.xact_start > clock_timestamp() - interval '1 s') IS NOT TRUE;
             IF blockers <> coalesce(reported, '') THEN
                 -- The server shows nothing below a warning while a script runs.

@@ -9,8 +9,8 @@
 
 #include "base/subtransaction.h"
 
-ErrorData *
-subtransaction_try(void (*work)(void *state), void *state)
+static ErrorData *
+run(bool (*work)(void *state), void *state)
 {
 	MemoryContext memory = CurrentMemoryContext;
 	ResourceOwner owner = CurrentResourceOwner;
@@ -20,8 +20,10 @@ subtransaction_try(void (*work)(void *state), void *state)
 	MemoryContextSwitchTo(memory);
 	PG_TRY();
 	{
-		work(state);
-		ReleaseCurrentSubTransaction();
+		if (work(state))
+			ReleaseCurrentSubTransaction();
+		else
+			RollbackAndReleaseCurrentSubTransaction();
 	}
 	PG_CATCH();
 	{
@@ -34,4 +36,34 @@ subtransaction_try(void (*work)(void *state), void *state)
 	MemoryContextSwitchTo(memory);
 	CurrentResourceOwner = owner;
 	return error;
+}
+
+typedef struct Work
+{
+	void (*function)(void *state);
+	void *state;
+} Work;
+
+static bool
+run_and_keep(void *argument)
+{
+	Work *work = argument;
+
+	work->function(work->state);
+	return true;
+}
+
+ErrorData *
+subtransaction_try(void (*work)(void *state), void *state)
+{
+	return run(run_and_keep, &(Work){work, state});
+}
+
+void
+subtransaction_keep_if(bool (*work)(void *state), void *state)
+{
+	ErrorData *error = run(work, state);
+
+	if (error != NULL)
+		ReThrowError(error);
 }

@@ -4,8 +4,7 @@
  *
  * NOTIFY would hold a cluster-wide lock through every flush. Instead a commit
  * bumps one of a fixed set of channels, chosen by hash, and wakes whoever
- * sleeps on it; a collision costs a waiter one needless look. For runners it
- * also leaves the tenant's name in a ring, so that they need not search.
+ * sleeps on it; a collision costs a waiter one needless look.
  */
 #include "postgres.h"
 
@@ -15,7 +14,6 @@
 #include "storage/condition_variable.h"
 #include "storage/latch.h"
 #include "storage/spin.h"
-#include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/resowner.h"
 #include "utils/wait_event.h"
@@ -24,8 +22,6 @@
 #include "base/shared_memory.h"
 #include "commit/counters.h"
 #include "commit/wakeup.h"
-
-PG_FUNCTION_INFO_V1(eventloom_wake);
 
 #define CHANNELS 2048
 #define RING_ENTRIES 4096
@@ -42,12 +38,14 @@ typedef struct Channel
 typedef struct RingEntry
 {
 	Oid database;
-	char tenant[MAX_TENANT_BYTES + 1]; /* empty: all */
+	char tenant[MAX_TENANT_BYTES + 1];
 } RingEntry;
 
 typedef struct Wakeups
 {
 	Channel channels[CHANNELS];
+
+	/* Only sessions with the library of 0.1.0 use these. */
 	slock_t ring_mutex;
 	uint64 ring_end;
 	RingEntry ring[RING_ENTRIES];
@@ -62,12 +60,7 @@ static struct
 {
 	int count; /* above MAX_PENDING if some are missing */
 	bool for_runners;
-	struct
-	{
-		WakeupTopic topic;
-		Channel *channel;
-		RingEntry entry;
-	} items[MAX_PENDING];
+	Channel *channels[MAX_PENDING];
 } pending;
 
 static void
@@ -85,8 +78,8 @@ initialize(void *address)
 
 static SharedRegion region = {"wakeup", "0.1.0", sizeof(Wakeups), initialize};
 
-static void
-attach(void)
+void
+wakeup_attach(void)
 {
 	if (shared == NULL)
 		shared = shared_memory_attach(&region);
@@ -97,8 +90,8 @@ find_channel(WakeupTopic topic, const text *tenant)
 {
 	uint32 hash = murmurhash32(MyDatabaseId * 4 + topic);
 
-	attach();
-	if (topic != WAKEUP_RUNNERS)
+	wakeup_attach();
+	if (topic < WAKEUP_RUNNERS)
 		hash = hash_combine(hash, name_hash(tenant));
 	return &shared->channels[hash % CHANNELS];
 }
@@ -107,43 +100,27 @@ void
 wakeup_at_commit(WakeupTopic topic, const text *tenant)
 {
 	Channel *channel = find_channel(topic, tenant);
-	RingEntry entry = {MyDatabaseId, ""};
 
 	if (topic == WAKEUP_RUNNERS)
 	{
 		counters_attach();
 		pending.for_runners = true;
-		if (tenant != NULL)
-			text_to_cstring_buffer(tenant, entry.tenant, sizeof(entry.tenant));
 	}
 	if (pending.count > MAX_PENDING)
 		return;
 	for (int i = 0; i < pending.count; i++)
-		if (pending.items[i].channel == channel && pending.items[i].topic == topic &&
-			strcmp(pending.items[i].entry.tenant, entry.tenant) == 0)
+		if (pending.channels[i] == channel)
 			return;
 	if (pending.count < MAX_PENDING)
-	{
-		pending.items[pending.count].topic = topic;
-		pending.items[pending.count].channel = channel;
-		pending.items[pending.count].entry = entry;
-	}
+		pending.channels[pending.count] = channel;
 	pending.count++;
 }
 
 void
-wakeup_runners_at_commit(const text *tenant)
+wakeup_runners_at_commit(void)
 {
 	if (wakeup_needs_runners_hook())
-		wakeup_at_commit(WAKEUP_RUNNERS, tenant);
-}
-
-static void
-add_to_ring(const RingEntry *entry)
-{
-	SpinLockAcquire(&shared->ring_mutex);
-	shared->ring[shared->ring_end++ % RING_ENTRIES] = *entry;
-	SpinLockRelease(&shared->ring_mutex);
+		wakeup_at_commit(WAKEUP_RUNNERS, NULL);
 }
 
 static void
@@ -153,24 +130,23 @@ wake(Channel *channel)
 	ConditionVariableBroadcast(&channel->sleepers);
 }
 
+void
+wakeup_now(WakeupTopic topic)
+{
+	wake(find_channel(topic, NULL));
+}
+
 static void
 deliver(void)
 {
 	if (pending.for_runners)
 		counters_add(COUNTER_PROJECTION_WAKEUPS, 1);
 	if (pending.count > MAX_PENDING)
-	{
-		add_to_ring(&(RingEntry){MyDatabaseId, ""});
 		for (int i = 0; i < CHANNELS; i++)
 			wake(&shared->channels[i]);
-		return;
-	}
-	for (int i = 0; i < pending.count; i++)
-	{
-		if (pending.items[i].topic == WAKEUP_RUNNERS)
-			add_to_ring(&pending.items[i].entry);
-		wake(pending.items[i].channel);
-	}
+	else
+		for (int i = 0; i < pending.count; i++)
+			wake(pending.channels[i]);
 }
 
 /* Runs after the tenant's lock is released. It must not fail. */
@@ -221,51 +197,4 @@ wakeup_nap(long milliseconds)
 					 PG_WAIT_EXTENSION);
 	ResetLatch(MyLatch);
 	CHECK_FOR_INTERRUPTS();
-}
-
-uint64
-wakeup_ring_end(void)
-{
-	uint64 end;
-
-	attach();
-	SpinLockAcquire(&shared->ring_mutex);
-	end = shared->ring_end;
-	SpinLockRelease(&shared->ring_mutex);
-	return end;
-}
-
-bool
-wakeup_read_tenants(uint64 *position, void (*report)(void *state, const char *tenant), void *state)
-{
-	for (int taken = 0;; taken++)
-	{
-		RingEntry entry;
-		uint64 end;
-
-		SpinLockAcquire(&shared->ring_mutex);
-		end = shared->ring_end;
-		entry = shared->ring[*position % RING_ENTRIES];
-		SpinLockRelease(&shared->ring_mutex);
-
-		if (*position == end || taken == RING_ENTRIES)
-			return true;
-		if (end - *position > RING_ENTRIES ||
-			(entry.database == MyDatabaseId && entry.tenant[0] == '\0'))
-		{
-			*position = end;
-			return false;
-		}
-		if (entry.database == MyDatabaseId)
-			report(state, entry.tenant);
-		(*position)++;
-	}
-}
-
-/* _wake(tenant) */
-Datum
-eventloom_wake(PG_FUNCTION_ARGS)
-{
-	wakeup_runners_at_commit(PG_ARGISNULL(0) ? NULL : PG_GETARG_TEXT_PP(0));
-	PG_RETURN_VOID();
 }

@@ -13,7 +13,8 @@ typedef enum WakeupTopic
 {
 	WAKEUP_EVENTS,
 	WAKEUP_CHECKPOINTS,
-	WAKEUP_RUNNERS /* waited for by database, with a NULL tenant */
+	WAKEUP_RUNNERS, /* these two are by database, with a NULL tenant */
+	WAKEUP_CONSUMERS
 } WakeupTopic;
 
 extern void wakeup_init(void);
@@ -21,12 +22,16 @@ extern void wakeup_init(void);
 /* In milliseconds: how often a waiting session looks again. */
 extern int wakeup_recheck_interval;
 
-/* For runners, a NULL tenant means all. */
+/* For runners, it also has the launcher send a worker if the database has none. */
 extern void wakeup_at_commit(WakeupTopic topic, const text *tenant);
 
-/* The same for runners, but only if the hook says that this database has work for any. */
-extern void wakeup_runners_at_commit(const text *tenant);
+/* Wakes the runners, but only if the hook says that this database has work for any. */
+extern void wakeup_runners_at_commit(void);
 extern bool (*wakeup_needs_runners_hook)(void);
+
+/* For a topic that is by database. After wakeup_attach it cannot fail. */
+extern void wakeup_attach(void);
+extern void wakeup_now(WakeupTopic topic);
 
 /*
  * To wait without missing a commit: take a ticket, test the condition, then
@@ -43,15 +48,5 @@ extern void wakeup_sleep(WakeupTicket ticket, long milliseconds);
 
 /* A sleep that only a signal ends early. */
 extern void wakeup_nap(long milliseconds);
-
-/* The position from which wakeup_read_tenants reports what is committed from now on. */
-extern uint64 wakeup_ring_end(void);
-
-/*
- * Reports the tenants of this database that runners were woken for after
- * *position, and advances it. Returns false if it cannot name them all.
- */
-extern bool wakeup_read_tenants(uint64 *position, void (*report)(void *state, const char *tenant),
-								void *state);
 
 #endif

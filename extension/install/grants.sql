@@ -11,10 +11,14 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
     'eventloom_reader', '{
         read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, imported_offset, load_stream,
         checkpoint, save_checkpoint, claim_tenant, release_claim, wait_for_events, wait_for_projection,
-        projection_status, _projection_status, _status_scope, _status_tenants, _claim_among
-    }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('events', 'scoped')),
+        projection_status, _projection_status, _status_scope, _status_tenants, _claim_among,
+        claim_events, _claim_events_among, ack_events, nack_event, parked_events,
+        pending_timers, failed_timers, _visible_timers, _view_scope
+    }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('events', 'scoped') AND NOT hidden),
 
-    'eventloom_writer', '{append, append_on_commit, append_many, append_if, close_stream, save_snapshot}'::name[],
+    'eventloom_writer', '{
+        append, append_on_commit, append_many, append_if, close_stream, save_snapshot, schedule_append, cancel_scheduled
+    }'::name[],
 
     'pg_monitor', '{metrics, _metrics}'::name[],
 
@@ -24,7 +28,9 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         protect_table, unprotect_table, declare_global_key, undeclare_global_key, validate_tenancy, run_as_owner,
         erase_stream, import_events, export_tenant, import_tenant, restore_tenant,
         create_projection, create_inline_projection, adopt_projection, drop_projection, run_projections,
-        resume_projection, skip_event, lock_projection, replay_projection,
+        alter_projection, rebuild_projection, apply_projections, pause_projection, resume_projection, skip_event,
+        lock_projection, replay_projection, retry_parked, skip_parked,
+        parked_events, projection_failures, pending_timers, failed_timers,
         capture_table, uncapture_table,
         metrics, tenant_stats, blockers, projection_status, move_status, shard_readiness
     }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('administrative', 'shared'))
@@ -36,6 +42,7 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         _capture, _capture_truncate, _capture_definition,
         _begin_deletion, _delete_batch,
         _verify_export, _record_kinds, _digest, _refuse_export,
-        _metrics, _tenant_size, _blockers, _move_status, _projection_status, _status_scope, _status_tenants
+        _metrics, _tenant_size, _blockers, _move_status, _projection_status, _status_scope, _status_tenants,
+        _visible_timers, _view_scope
     }'
 ));

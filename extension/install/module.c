@@ -10,15 +10,19 @@
 #include "fmgr.h"
 #include "utils/guc.h"
 
+#include "base/attempts.h"
 #include "commit/counters.h"
 #include "commit/group_commit.h"
 #include "commit/old_readers.h"
+#include "commit/posts.h"
+#include "commit/prepared.h"
 #include "commit/standbys.h"
 #include "commit/wakeup.h"
 #include "log/append.h"
 #include "log/metadata.h"
 #include "log/on_commit.h"
-#include "projections/batch.h"
+#include "projections/crew.h"
+#include "projections/finder.h"
 #include "projections/inline.h"
 #include "projections/launcher.h"
 #include "projections/projections.h"
@@ -60,10 +64,15 @@ _PG_init(void)
 	old_readers_init();
 	group_commit_init();
 	turns_init();
+	posts_init();
 	on_commit_init();
 	metadata_init();
 	wakeup_init();
-	batch_init();
+	agenda_init();
+	prepared_init();
+	attempts_init();
+	finder_init();
+	crew_init();
 	launcher_init();
 	MarkGUCPrefixReserved("eventloom");
 }

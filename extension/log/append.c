@@ -22,6 +22,7 @@
 #include "commit/barrier.h"
 #include "commit/counters.h"
 #include "commit/group_commit.h"
+#include "commit/posts.h"
 #include "commit/wakeup.h"
 #include "log/append.h"
 #include "log/event_id.h"
@@ -30,6 +31,7 @@
 #include "tenancy/scope.h"
 
 AppendHook append_hook;
+uint64 append_locks_taken;
 bool (*append_has_handlers_hook)(void);
 
 static bool
@@ -68,6 +70,7 @@ append_lock_tenant(const text *tenant)
 		tenants_create_if_absent(tenant);
 		state = tenants_lock(tenant);
 	}
+	append_locks_taken++;
 	end = GetCurrentTimestamp();
 	counters_add(COUNTER_LOCK_WAIT_MICROSECONDS, Max(end - start, 0));
 	return state;
@@ -202,7 +205,8 @@ append_store(EventWriter *writer, Event *events, int count)
 				&(Batch){writer, events, count});
 	counters_add(COUNTER_EVENTS, count);
 	wakeup_at_commit(WAKEUP_EVENTS, events->tenant);
-	wakeup_runners_at_commit(events->tenant);
+	wakeup_runners_at_commit();
+	posts_add(AGENDA_PROJECTIONS, events->tenant, false);
 }
 
 /*
@@ -219,7 +223,8 @@ warm_up(EventReader *reader, const AppendCommand *command)
 		return;
 	event_id_generate(&id, 0);
 	(void) append_has_handlers_hook();
-	(void) wakeup_ticket(WAKEUP_EVENTS, command->tenant);
+	wakeup_attach();
+	(void) agenda_attach();
 	(void) event_reader_head(reader);
 	(void) event_reader_last_of_stream(reader, command->entries->stream);
 	if (command->append_id != NULL)

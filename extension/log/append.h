@@ -30,6 +30,9 @@ extern bool (*append_has_handlers_hook)(void);
  */
 extern bool append_runs_user_code(void);
 
+/* It rises whenever this process takes a tenant's lock. */
+extern uint64 append_locks_taken;
+
 /* These raise LM006 if `last`, which may be NULL, ends its stream; and LM001. */
 extern void append_require_open(const Event *last);
 extern void append_refuse_version(const AppendEntry *entry, int64 version)

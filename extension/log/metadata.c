@@ -18,13 +18,18 @@ PG_FUNCTION_INFO_V1(eventloom_set_metadata);
 
 #define MAX_METADATA_BYTES (64 * 1024)
 
+#define TRACE_SETTING "eventloom.trace"
+
 static char *setting;
+static char *trace_setting;
 
 void
 metadata_init(void)
 {
 	DefineCustomStringVariable(METADATA_SETTING, "What eventloom.set_metadata() has set.", NULL,
 							   &setting, "", PGC_SUSET, INTERNAL_SETTING, NULL, NULL, NULL);
+	DefineCustomStringVariable(TRACE_SETTING, "The keys that a traced handler's events get.", NULL,
+							   &trace_setting, "", PGC_SUSET, INTERNAL_SETTING, NULL, NULL, NULL);
 }
 
 const char *
@@ -39,6 +44,42 @@ metadata_set(const char *metadata)
 	if (strcmp(metadata, setting) != 0)
 		set_config_option(METADATA_SETTING, metadata, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_LOCAL,
 						  true, 0, false);
+}
+
+static Datum
+parse(const char *string)
+{
+	return DirectFunctionCall1(jsonb_in, CStringGetDatum(string[0] != '\0' ? string : "{}"));
+}
+
+/* Of two equal keys, the second's stays. */
+static char *
+merge(const char *first, const char *second)
+{
+	return DatumGetCString(DirectFunctionCall1(
+		jsonb_out, DirectFunctionCall2(jsonb_concat, parse(first), parse(second))));
+}
+
+void
+metadata_trace(const Event *cause)
+{
+	JsonbValue correlation;
+	StringInfoData keys;
+
+	initStringInfo(&keys);
+	appendStringInfo(
+		&keys, "{\"causation_id\": \"%s\"",
+		DatumGetCString(DirectFunctionCall1(uuid_out, UUIDPGetDatum(&cause->event_id))));
+	if (getKeyJsonValueFromContainer(&DatumGetJsonbP(cause->metadata)->root, "correlation_id",
+									 strlen("correlation_id"), &correlation) != NULL)
+	{
+		appendStringInfoString(&keys, ", \"correlation_id\": ");
+		(void) JsonbToCString(&keys, &JsonbValueToJsonb(&correlation)->root, 0);
+	}
+	appendStringInfoChar(&keys, '}');
+	set_config_option(TRACE_SETTING, keys.data, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
+					  false);
+	metadata_set(setting[0] != '\0' ? merge(setting, keys.data) : keys.data);
 }
 
 static void
@@ -61,7 +102,7 @@ metadata_apply(AppendCommand *command, const char *metadata)
 		return;
 
 	/* A superuser can put any text into the setting. */
-	shared = DatumGetJsonbP(DirectFunctionCall1(jsonb_in, CStringGetDatum(metadata)));
+	shared = DatumGetJsonbP(parse(metadata));
 	require_object(shared, &(Place){"setting", METADATA_SETTING});
 	if ((Size) command->event_count * VARSIZE(shared) > MAX_APPEND_BYTES)
 		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
@@ -96,6 +137,7 @@ Datum
 eventloom_set_metadata(PG_FUNCTION_ARGS)
 {
 	Jsonb *metadata = DatumGetJsonbP(event_empty_object());
+	char *string;
 
 	if (call_has(fcinfo, 0))
 	{
@@ -105,6 +147,7 @@ eventloom_set_metadata(PG_FUNCTION_ARGS)
 		if (!input_is_unset(&root))
 			metadata = given;
 	}
-	metadata_set(checked_text(metadata));
+	string = checked_text(metadata);
+	metadata_set(trace_setting[0] != '\0' ? merge(trace_setting, string) : string);
 	PG_RETURN_JSONB_P(metadata);
 }

@@ -17,6 +17,12 @@ extern const char *metadata_current(void);
 /* Takes such a text, for the rest of the transaction. */
 extern void metadata_set(const char *metadata);
 
+/*
+ * Adds the keys that lead back to an event. Until the caller leaves its level of
+ * settings, set_metadata keeps them.
+ */
+extern void metadata_trace(const Event *cause);
+
 /* Adds the keys of such a text to each event that lacks them. */
 extern void metadata_apply(AppendCommand *command, const char *metadata);
 

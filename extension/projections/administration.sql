@@ -1,4 +1,4 @@
--- Creating, adopting and dropping projections.
+-- Building inline projections, and adopting and dropping projections.
 
 -- Runs an inline projection over a tenant's whole log, or the part after an offset, under the tenant's lock.
 CREATE OR REPLACE FUNCTION eventloom._build_inline(tenant text, name text, version integer) RETURNS void
@@ -34,7 +34,8 @@ BEGIN
             HINT = 'Have an ordinary role call eventloom.adopt_projection().';
     END IF;
 
-    SELECT * INTO routine FROM pg_proc p WHERE p.oid = to_regprocedure(handler || '(eventloom.envelope)');
+    SELECT * INTO routine FROM pg_proc p WHERE p.oid = coalesce(to_regprocedure(handler || '(eventloom.envelope)'),
+                                                               to_regprocedure(handler || '(eventloom.envelope[])'));
     IF NOT pg_has_role(routine.proowner, registrant, 'MEMBER') THEN
         RAISE WARNING 'role % can replace handler %, which will run as %', routine.proowner::regrole, handler, registrant
             USING HINT = 'Make the registrant the function''s owner.';
@@ -56,99 +57,27 @@ BEGIN
 END
 $$;
 
--- A copy made by a restore or by logical replication is another installation.
 CREATE OR REPLACE FUNCTION eventloom._installation() RETURNS text
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT concat_ws('/', s.system_identifier, d.oid, 'eventloom.projections'::regclass::oid)
-    FROM pg_control_system() s, pg_database d WHERE d.datname = current_database()
+    SELECT eventloom._installation_of('eventloom.projections')
 $$;
 
--- The rest of create_projection, which has looked up the handler as its caller.
-CREATE OR REPLACE FUNCTION eventloom._register_projection(
-    name text, version integer, handler text, mode text, types text[], owner regrole, search_path text
-) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    existing eventloom.projections;
-    created boolean := false;
-    history numeric;
-BEGIN
-    mode := eventloom._check_word(mode, 'mode', '{async, inline, external}');
-    types := nullif(types, '{}');
-    IF version < 0 THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'argument "version" must not be negative';
-    ELSIF (mode = 'external') <> (handler IS NULL) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('an %s projection %s handler', mode, CASE WHEN handler IS NULL THEN 'needs a' ELSE 'takes no' END),
-            HINT = 'Pass a handler, or mode => ''external'' for a projection that a program consumes.';
-    END IF;
-
-    -- The locks come before the row, for which another creation would wait. A repeated call takes none.
-    IF NOT EXISTS (SELECT FROM eventloom.projections p
-                   WHERE (p.name, p.version) = (_register_projection.name, _register_projection.version)) THEN
-        IF handler IS NOT NULL THEN
-            PERFORM eventloom._pin(owner);
-        END IF;
-        IF mode = 'inline' THEN
-            SELECT sum(eventloom._head(t.tenant)) INTO history
-            FROM eventloom.tenants t WHERE t.state = ANY (eventloom._states('write'));
-            IF history >= 10000 THEN
-                RAISE NOTICE 'all appends wait while projection "%" is built from % events', name, history
-                    USING HINT = 'CALL eventloom.create_inline_projection() builds in batches, while appends go on.';
-            END IF;
-            PERFORM eventloom._stop_appends();
-        END IF;
-
-        INSERT INTO eventloom.projections
-        VALUES (name, version, mode, handler, types, CASE WHEN handler IS NOT NULL THEN owner END,
-                CASE WHEN handler IS NOT NULL THEN search_path END, eventloom._installation())
-        ON CONFLICT DO NOTHING;
-        created := FOUND;
-    END IF;
-
-    IF NOT created THEN
-        existing := eventloom._projection(name, version);
-        IF (existing.mode, existing.handler) IS DISTINCT FROM (mode, handler)
-           OR NOT coalesce(existing.types @> types AND existing.types <@ types, existing.types IS NULL AND types IS NULL) THEN
-            RAISE duplicate_object USING
-                MESSAGE = format('projection "%s" already has a different version %s', name, version),
-                HINT = 'Create a new version, which builds from zero beside the old one.';
-        END IF;
-        RETURN;
-    END IF;
-
-    IF handler IS NOT NULL THEN
-        PERFORM eventloom._warn_of_lent_rights(handler, owner, search_path);
-    END IF;
-    IF mode = 'inline' THEN
-        PERFORM eventloom._build_inline(t.tenant, name, version)
-        FROM eventloom.tenants t WHERE t.state = ANY (eventloom._states('write')) AND eventloom._head(t.tenant) > 0;
-    END IF;
-    PERFORM eventloom._wake(NULL), eventloom._audit('create_projection', NULL,
-        jsonb_build_object('name', name, 'version', version, 'mode', mode, 'handler', handler));
-END
-$$;
-
-CREATE OR REPLACE FUNCTION eventloom.create_projection(
-    name text, version integer, handler text DEFAULT NULL, mode text DEFAULT 'async', types text[] DEFAULT NULL
-) RETURNS void
-    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_create_projection';
-COMMENT ON FUNCTION eventloom.create_projection IS
-    'Registers a projection version, which builds from zero. Its handler will run with the caller''s rights.';
-
--- The first step of create_inline_projection: registers it in this mode, unless it is inline already.
--- Returns whether there is anything to build.
+-- The first step of create_inline_projection: registers it in this mode. One that is there with the same handler and
+-- types keeps its other options. Returns whether there is anything to build.
 CREATE OR REPLACE FUNCTION eventloom._begin_inline(
     name text, version integer, handler text, mode text, types text[], owner regrole, search_path text
 ) RETURNS boolean
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    built boolean := EXISTS (SELECT FROM eventloom.projections p WHERE (p.name, p.version, p.mode) = (name, version, 'inline'));
+    existing eventloom.projections;
 BEGIN
-    PERFORM eventloom._register_projection(name, version, handler, CASE WHEN built THEN 'inline' ELSE mode END, types,
-                                           owner, search_path);
-    RETURN NOT built;
+    SELECT * INTO existing FROM eventloom.projections p
+    WHERE (p.name, p.version, p.handler) = (name, version, handler) AND eventloom._same_types(p.types, nullif(types, '{}'));
+    IF NOT FOUND THEN
+        PERFORM eventloom._register_projection(name, version, handler, mode, types, owner, search_path);
+    END IF;
+    RETURN existing.mode IS DISTINCT FROM 'inline';
 END
 $$;
 
@@ -169,17 +98,22 @@ BEGIN
             MESSAGE = format('projection "%s" version %s is paused in tenant "%s", so it stays async', name, version, paused),
             HINT = 'Resume it or skip the event, and call create_inline_projection() again.';
     END IF;
+    SELECT min(h.tenant) INTO paused FROM eventloom.held_streams h WHERE (h.name, h.version) = (name, version);
+    IF paused IS NOT NULL THEN
+        RAISE SQLSTATE 'LM009' USING
+            MESSAGE = format('projection "%s" version %s has parked events in tenant "%s", so it stays async', name, version, paused),
+            HINT = 'Retry or skip them, and call create_inline_projection() again.';
+    END IF;
 
     -- An update alone would not conflict with the row lock of _insert_checkpoint.
     PERFORM FROM eventloom.projections p WHERE (p.name, p.version) = (name, version) FOR UPDATE;
     PERFORM eventloom._stop_appends();
-    UPDATE eventloom.projections p SET mode = 'inline' WHERE (p.name, p.version) = (name, version);
+    UPDATE eventloom.projections p SET mode = 'inline', on_error = 'pause' WHERE (p.name, p.version) = (name, version);
     PERFORM eventloom._build_inline(t.tenant, name, version, coalesce(c.tenant_offset, 0))
     FROM eventloom.tenants t
     LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (t.tenant, name, version)
     WHERE t.state = ANY (eventloom._states('write')) AND eventloom._head(t.tenant) > coalesce(c.tenant_offset, 0);
-    DELETE FROM eventloom.checkpoints c WHERE (c.name, c.version) = (name, version);
-    PERFORM eventloom._audit('create_inline_projection', NULL, jsonb_build_object('name', name, 'version', version));
+    PERFORM eventloom._forget_places(name, version), eventloom._audit('create_inline_projection', NULL, jsonb_build_object('name', name, 'version', version));
 END
 $$;
 
@@ -198,7 +132,8 @@ BEGIN
     PERFORM eventloom._require_read_committed('adopt_projection');
     IF handler IS NULL THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('projection "%s" version %s is external, and runs as no role', name, version);
+            MESSAGE = format('projection "%s" version %s has no handler to run as a role', name, version),
+            HINT = 'eventloom.alter_projection() changes a consumer''s run_as.';
     END IF;
     UPDATE eventloom.projections p SET owner = owner, search_path = search_path WHERE (p.name, p.version) = (name, version);
     PERFORM eventloom._warn_of_lent_rights(handler, owner, search_path),
@@ -224,7 +159,8 @@ BEGIN
     PERFORM eventloom._take_projection(name, version);
     DELETE FROM eventloom.projections p WHERE (p.name, p.version) = (name, version);
     IF FOUND THEN
-        DELETE FROM eventloom.checkpoints c WHERE (c.name, c.version) = (name, version);
+        PERFORM eventloom._forget_places(name, version);
+        DELETE FROM eventloom.starts s WHERE (s.name, s.version) = (name, version);
         PERFORM eventloom._audit('drop_projection', NULL, jsonb_build_object('name', name, 'version', version));
     END IF;
 END

@@ -5,20 +5,26 @@
 #ifndef EVENTLOOM_BATCH_H
 #define EVENTLOOM_BATCH_H
 
-typedef enum BatchResult
-{
-	BATCH_DONE,	   /* at the head or the target, or there is nothing to do */
-	BATCH_PARTIAL, /* the checkpoint moved, or a failure was recorded */
-	BATCH_BUSY	   /* another runner has it */
-} BatchResult;
+#include "commit/visit.h"
+#include "projections/projections.h"
 
-extern void batch_init(void);
+/* What a caller that catches up needs to know. */
+typedef struct Outlook
+{
+	int64 target; /* given: it has no work beyond this offset */
+	int64 reached;
+	TimestampTz retry_at; /* of what is left when the result is VISIT_DONE; or 0 */
+	bool stuck;			  /* that failure should have passed by now */
+} Outlook;
 
 /*
- * It needs a READ COMMITTED transaction of its own, which the runner then commits.
- * `has_caller`: a session's CALL is running it, so a cancel is meant to end that.
+ * It needs a READ COMMITTED transaction of its own, with all constraints
+ * immediate, which the runner then commits.
  */
-extern BatchResult batch_run(const text *tenant, const text *name, int32 version, int64 target,
-							 bool has_caller);
+extern VisitResult batch_run(Visit *visit, const text *name, int32 version, Outlook *outlook);
+
+/* In the caller's transaction, with no wait for a retry. Raises a failure. False if it had no work.
+ */
+extern bool batch_apply(const text *tenant, const text *name, int32 version);
 
 #endif

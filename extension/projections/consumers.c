@@ -1,30 +1,22 @@
 /*
  * consumers.c
- *		SQL: checkpoints, claims and waits.
+ *		SQL: checkpoints and waits.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/timestamp.h"
 
 #include "base/call.h"
-#include "base/input.h"
-#include "base/name.h"
-#include "commit/wakeup.h"
+#include "commit/posts.h"
+#include "projections/projections.h"
 #include "projections/wait.h"
 #include "store/privileged.h"
 #include "tenancy/caller.h"
-#include "tenancy/write_intent.h"
 
 PG_FUNCTION_INFO_V1(eventloom_checkpoint);
 PG_FUNCTION_INFO_V1(eventloom_save_checkpoint);
-PG_FUNCTION_INFO_V1(eventloom_claim_tenant);
-PG_FUNCTION_INFO_V1(eventloom_claimable);
-PG_FUNCTION_INFO_V1(eventloom_release_claim);
 PG_FUNCTION_INFO_V1(eventloom_wait_for_events);
 PG_FUNCTION_INFO_V1(eventloom_wait_for_projection);
-
-#define MAX_LEASE_MILLISECONDS (SECS_PER_DAY * 1000L)
 
 /* A projection's name and version are the first arguments. */
 static text *
@@ -57,6 +49,9 @@ eventloom_save_checkpoint(PG_FUNCTION_ARGS)
 	text *tenant = caller_readable_tenant(fcinfo, 5, ACCESS_READ);
 
 	PreventCommandIfReadOnly("save_checkpoint()");
+	(void) projections_require_consumer(PROJECTION_EXTERNAL, name_argument(fcinfo),
+										version_argument(fcinfo));
+	posts_add(agenda_key(name_argument(fcinfo), version_argument(fcinfo)), tenant, false);
 	wakeup_at_commit(WAKEUP_CHECKPOINTS, tenant);
 	return privileged_value(&save,
 							ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(name_argument(fcinfo)),
@@ -64,55 +59,6 @@ eventloom_save_checkpoint(PG_FUNCTION_ARGS)
 									  INT8_ARGUMENT(call_number(fcinfo, 2, "from_offset")),
 									  INT8_ARGUMENT(call_number(fcinfo, 3, "to_offset")),
 									  {INT8OID, PG_GETARG_DATUM(4), PG_ARGISNULL(4)}))
-		.value;
-}
-
-/* claim_tenant(name, version, lease) */
-Datum
-eventloom_claim_tenant(PG_FUNCTION_ARGS)
-{
-	static Statement claim = {"SELECT * FROM eventloom._claim_tenant($1, $2, $3, $4, $5)"};
-	Interval lease = {0};
-	text *only_tenant;
-	Oid grantee;
-	Rows rows;
-
-	call_begin_rows(&rows, fcinfo, 4);
-	scope_require_access(ACCESS_READ);
-	PreventCommandIfReadOnly("claim_tenant()");
-	lease.time = call_duration(fcinfo, 2, "lease", MAX_LEASE_MILLISECONDS) * INT64CONST(1000);
-	if (lease.time == 0)
-		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE("lease"), "must not be zero");
-
-	only_tenant = scope_range(&grantee);
-	privileged_rows(&claim,
-					ARGUMENTS(TEXT_ARGUMENT(name_argument(fcinfo)),
-							  INT4_ARGUMENT(version_argument(fcinfo)),
-							  {INTERVALOID, IntervalPGetDatum(&lease)},
-							  {OIDOID, ObjectIdGetDatum(grantee), !OidIsValid(grantee)},
-							  TEXT_ARGUMENT(only_tenant)),
-					call_add_row, &rows);
-	return call_end_rows(&rows);
-}
-
-/* _claimable(tenant) */
-Datum
-eventloom_claimable(PG_FUNCTION_ARGS)
-{
-	PG_RETURN_BOOL(states_allow(write_intent_declare(PG_GETARG_TEXT_PP(0)), ACTION_READ));
-}
-
-/* release_claim(name, version, token, tenant) */
-Datum
-eventloom_release_claim(PG_FUNCTION_ARGS)
-{
-	static Statement release = {"SELECT eventloom._release_claim($1, $2, $3, $4)"};
-	text *tenant = caller_readable_tenant(fcinfo, 3, ACCESS_READ);
-
-	return privileged_value(&release,
-							ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(name_argument(fcinfo)),
-									  INT4_ARGUMENT(version_argument(fcinfo)),
-									  INT8_ARGUMENT(call_number(fcinfo, 2, "token"))))
 		.value;
 }
 

@@ -4,8 +4,8 @@
  *
  * It cannot look into a database, so it sends a worker, which leaves again if
  * there is nothing for it: when it first sees the database, when a commit there
- * asks for runners, and at long intervals. If more databases are due than there
- * may be workers, they take turns.
+ * asks for runners, when its last worker said, and at long intervals. If more databases are due
+ *than there may be workers, they take turns.
  */
 #include "postgres.h"
 
@@ -23,10 +23,10 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "commit/agenda.h"
 #include "commit/counters.h"
-#include "commit/wakeup.h"
 #include "projections/launcher.h"
-#include "projections/runner.h"
+#include "projections/turn.h"
 #include "projections/worker.h"
 
 #define LOOP_MILLISECONDS 500
@@ -65,8 +65,7 @@ launcher_init(void)
 		.bgw_function_name = "eventloom_launcher_main",
 	};
 
-	DefineCustomIntVariable("eventloom.max_workers",
-							"How many databases may have a projection worker at once.",
+	DefineCustomIntVariable("eventloom.max_workers", "How many databases may have workers at once.",
 							"It takes effect if the library is preloaded.", &max_workers, 4, 0,
 							1024, PGC_SIGHUP, 0, NULL, NULL, NULL);
 	if (process_shared_preload_libraries_in_progress && !IsBinaryUpgrade)
@@ -80,7 +79,7 @@ list_databases(void)
 	TableScanDesc scan;
 	HeapTuple row;
 
-	runner_begin_transaction();
+	turn_begin();
 	catalog = table_open(DatabaseRelationId, AccessShareLock);
 	scan = table_beginscan_catalog(catalog, 0, NULL);
 	while ((row = heap_getnext(scan, ForwardScanDirection)) != NULL)
@@ -99,13 +98,23 @@ list_databases(void)
 	}
 	table_endscan(scan);
 	table_close(catalog, AccessShareLock);
-	runner_commit();
+	turn_commit();
 }
 
+/* The first append counts too: in a restored database, it lets the timers begin. */
 static uint64
 wakeups(const Database *database)
 {
-	return counters_read_database(database->oid, COUNTER_PROJECTION_WAKEUPS);
+	return counters_read_database(database->oid, COUNTER_PROJECTION_WAKEUPS) +
+		   (counters_read_database(database->oid, COUNTER_EVENTS) > 0);
+}
+
+static bool
+is_wanted(const Database *database, TimestampTz now)
+{
+	TimestampTz requested = agenda_worker_requested(database->oid);
+
+	return wakeups(database) != database->wakeups || (requested != 0 && requested <= now);
 }
 
 static int
@@ -131,7 +140,7 @@ survey(List **served, List **due, TimestampTz now)
 	hash_seq_init(&scan, databases);
 	while ((database = hash_seq_search(&scan)) != NULL)
 	{
-		int64 pause = wakeups(database) != database->wakeups ? TURN_MILLISECONDS : visit;
+		int64 pause = is_wanted(database, now) ? TURN_MILLISECONDS : visit;
 
 		if (database->worker != NULL &&
 			GetBackgroundWorkerPid(database->worker, &pid) == BGWH_STOPPED)
@@ -167,7 +176,8 @@ assign_workers(void)
 		uint64 seen = wakeups(database);
 
 		if (surplus < 0)
-			database->worker = worker_start(database->oid, seen != 0);
+			database->worker =
+				worker_start(database->oid, seen != 0 ? WORKER_WOKEN : WORKER_VISITING);
 		if (database->worker != NULL)
 		{
 			database->started = now;
@@ -214,6 +224,7 @@ eventloom_launcher_main(Datum arg)
 	pqsignal(SIGTERM, die);
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
+	MemoryContextSwitchTo(TopMemoryContext);
 	databases = hash_create("eventloom databases", 64, &table, HASH_ELEM | HASH_BLOBS);
 	before_shmem_exit(stop_workers, (Datum) 0);
 

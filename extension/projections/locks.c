@@ -15,6 +15,7 @@
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "storage/lock.h"
+#include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
@@ -22,6 +23,7 @@
 #include "utils/snapmgr.h"
 
 #include "base/name.h"
+#include "projections/locks.h"
 #include "store/privileged.h"
 
 PG_FUNCTION_INFO_V1(eventloom_projection_lock);
@@ -53,16 +55,29 @@ lock_tag(uint16 space, uint64 hash)
 	return tag;
 }
 
+static bool
+lock_projection(const text *key, bool exclusive, bool wait)
+{
+	LOCKTAG tag = lock_tag(PROJECTION_LOCK_SPACE, hash_name(key, 0));
+	LockAcquireResult result =
+		LockAcquire(&tag, exclusive ? ExclusiveLock : ShareLock, false, !wait);
+
+	AcceptInvalidationMessages();
+	return result != LOCKACQUIRE_NOT_AVAIL;
+}
+
+bool
+locks_share_projection(const text *name, int32 version, bool wait)
+{
+	return lock_projection(cstring_to_text(psprintf("%d %.*s", version, NAME_FORMAT(name))), false,
+						   wait);
+}
+
 /* _projection_lock(key, exclusive, wait) */
 Datum
 eventloom_projection_lock(PG_FUNCTION_ARGS)
 {
-	LOCKTAG tag = lock_tag(PROJECTION_LOCK_SPACE, hash_name(PG_GETARG_TEXT_PP(0), 0));
-	LockAcquireResult result =
-		LockAcquire(&tag, PG_GETARG_BOOL(1) ? ExclusiveLock : ShareLock, false, !PG_GETARG_BOOL(2));
-
-	AcceptInvalidationMessages();
-	PG_RETURN_BOOL(result != LOCKACQUIRE_NOT_AVAIL);
+	PG_RETURN_BOOL(lock_projection(PG_GETARG_TEXT_PP(0), PG_GETARG_BOOL(1), PG_GETARG_BOOL(2)));
 }
 
 /* Whether the row exists, counting one that an open transaction has inserted. */

@@ -1,22 +1,24 @@
 /*
  * projections.c
- *		The registered projections that have a handler, as last committed.
+ *		The registered projections, as last committed.
  */
 #include "postgres.h"
 
 #include "access/table.h"
+#include "miscadmin.h"
+#include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 #include "utils/varlena.h"
 
-#include "base/name.h"
 #include "projections/projections.h"
 #include "store/cursor.h"
-#include "store/event.h"
 
 static const char *const mode_names[] = {
 	[PROJECTION_ASYNC] = "async",
 	[PROJECTION_INLINE] = "inline",
+	[PROJECTION_EXTERNAL] = "external",
+	[PROJECTION_GROUP] = "group",
 };
 
 /*
@@ -41,28 +43,35 @@ with_catalog_first(char *path)
 }
 
 static Projection *
-copy_row(const Datum *values, const bool *nulls)
+copy_row(const Datum *values, const bool *nulls, ProjectionMode mode, bool has_options)
 {
 	Projection *projection = palloc0(sizeof(Projection));
+
+	projection->name = DatumGetTextPCopy(values[PROJECTIONS_NAME]);
+	projection->version = DatumGetInt32(values[PROJECTIONS_VERSION]);
+	projection->mode = mode;
+	if (!nulls[PROJECTIONS_TYPES])
+		projection->type_count = event_labels(
+			PointerGetDatum(PG_DETOAST_DATUM_COPY(values[PROJECTIONS_TYPES])), &projection->types);
+	projection->skip_erased = has_options && DatumGetBool(values[PROJECTIONS_SKIP_ERASED]);
+	projection->trace = has_options && DatumGetBool(values[PROJECTIONS_TRACE]);
+	if (!nulls[PROJECTIONS_OWNER])
+		projection->owner = DatumGetObjectId(values[PROJECTIONS_OWNER]);
+	if (mode == PROJECTION_EXTERNAL || mode == PROJECTION_GROUP)
+		return projection;
 
 	if (nulls[PROJECTIONS_HANDLER] || nulls[PROJECTIONS_SEARCH_PATH])
 		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 						errmsg("a row of eventloom.projections is incomplete")));
-	projection->name = DatumGetTextPCopy(values[PROJECTIONS_NAME]);
-	projection->version = DatumGetInt32(values[PROJECTIONS_VERSION]);
 	projection->handler = DatumGetTextPCopy(values[PROJECTIONS_HANDLER]);
-	if (!nulls[PROJECTIONS_TYPES])
-		projection->type_count = event_labels(
-			PointerGetDatum(PG_DETOAST_DATUM_COPY(values[PROJECTIONS_TYPES])), &projection->types);
-	if (!nulls[PROJECTIONS_OWNER])
-		projection->owner = DatumGetObjectId(values[PROJECTIONS_OWNER]);
 	projection->search_path =
 		with_catalog_first(TextDatumGetCString(values[PROJECTIONS_SEARCH_PATH]));
 	return projection;
 }
 
-List *
-projections_list(ProjectionMode mode)
+/* `modes` has a bit for each. A NULL name stands for all. */
+static List *
+read_projections(int modes, const text *name)
 {
 	Relation table = catalog_open_table(TABLE_PROJECTIONS, AccessShareLock);
 	List *projections = NIL;
@@ -70,14 +79,23 @@ projections_list(ProjectionMode mode)
 
 	/* SnapshotSelf could miss a row, or see it twice, if its update committed during the scan. */
 	cursor_open(&cursor, table, INDEX_PROJECTIONS, RegisterSnapshot(GetLatestSnapshot()));
+	if (name != NULL)
+	{
+		cursor_restart(&cursor);
+		cursor_where_name(&cursor, PROJECTIONS_NAME, BTEqualStrategyNumber, name);
+	}
 	while (cursor_next(&cursor, ForwardScanDirection))
 	{
 		Datum values[PROJECTIONS_COLUMNS];
 		bool nulls[PROJECTIONS_COLUMNS];
 
 		cursor_values(&cursor, values, nulls);
-		if (name_is(DatumGetTextPP(values[PROJECTIONS_MODE]), mode_names[mode]))
-			projections = lappend(projections, copy_row(values, nulls));
+		for (ProjectionMode mode = 0; mode < PROJECTION_MODE_COUNT; mode++)
+			if (modes & 1 << mode &&
+				name_is(DatumGetTextPP(values[PROJECTIONS_MODE]), mode_names[mode]))
+				projections =
+					lappend(projections, copy_row(values, nulls, mode,
+												  cursor.layout->count == PROJECTIONS_COLUMNS));
 	}
 	cursor_close(&cursor);
 	UnregisterSnapshot(cursor.snapshot);
@@ -85,19 +103,57 @@ projections_list(ProjectionMode mode)
 	return projections;
 }
 
+List *
+projections_list(ProjectionMode mode)
+{
+	return read_projections(1 << mode, NULL);
+}
+
 Projection *
-projections_find(ProjectionMode mode, const text *name, int32 version)
+projections_find_any(const text *name, int32 version)
 {
 	ListCell *cell;
 
-	foreach(cell, projections_list(mode))
-	{
-		Projection *projection = lfirst(cell);
-
-		if (projection->version == version && name_equals(projection->name, name))
-			return projection;
-	}
+	foreach(cell, read_projections(~0, name))
+		if (((Projection *) lfirst(cell))->version == version)
+			return lfirst(cell);
 	return NULL;
+}
+
+Projection *
+projections_find(ProjectionMode mode, const text *name, int32 version)
+{
+	Projection *projection = projections_find_any(name, version);
+
+	return projection != NULL && projection->mode == mode ? projection : NULL;
+}
+
+Projection *
+projections_require_consumer(ProjectionMode mode, const text *name, int32 version)
+{
+	Projection *projection = projections_find_any(name, version);
+
+	if (projection == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("projection \"%.*s\" has no version %d", NAME_FORMAT(name), version),
+				 errhint("An administrator can add it with eventloom.create_projection().")));
+	if (projection->mode != mode)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("projection \"%.*s\" version %d is %s, not %s", NAME_FORMAT(name), version,
+						mode_names[projection->mode], mode_names[mode]),
+				 errdetail("%s", projection->mode == PROJECTION_GROUP
+									 ? "Only claim_events() and ack_events() move its checkpoint."
+								 : projection->mode == PROJECTION_EXTERNAL
+									 ? "Only save_checkpoint() moves its checkpoint."
+									 : "Only its handler moves its checkpoint.")));
+	if (OidIsValid(projection->owner) && !has_privs_of_role(GetUserId(), projection->owner))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("only members of role \"%s\" may consume projection \"%.*s\" version %d",
+						GetUserNameFromId(projection->owner, false), NAME_FORMAT(name), version)));
+	return projection;
 }
 
 bool

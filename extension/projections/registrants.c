@@ -25,13 +25,14 @@ refuse_if_registrant(Oid role, ProjectionMode mode)
 		const Projection *projection = lfirst(cell);
 
 		if (projection->owner == role)
-			ereport(ERROR,
-					(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-					 errmsg("projection \"%.*s\" version %d runs with the rights of role \"%s\"",
-							NAME_FORMAT(projection->name), projection->version,
-							GetUserNameFromId(role, false)),
-					 errhint("Have another role call eventloom.adopt_projection(), or drop the "
-							 "projection.")));
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				 errmsg("projection \"%.*s\" version %d runs with the rights of role \"%s\"",
+						NAME_FORMAT(projection->name), projection->version,
+						GetUserNameFromId(role, false)),
+				 errhint("Have another role call eventloom.adopt_projection(), give "
+						 "eventloom.alter_projection() another run_as, or drop the projection.")));
 	}
 }
 

@@ -1,8 +1,14 @@
--- What runs async projections: the procedure, and the queries of the C code in runner.c and batch.c.
+-- What runs async projections: the routines, and the queries of worker.c and batch.c.
 
 CREATE OR REPLACE PROCEDURE eventloom.run_projections()
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_run_projections';
-COMMENT ON PROCEDURE eventloom.run_projections IS 'Brings the async projections up to date, committing in batches.';
+COMMENT ON PROCEDURE eventloom.run_projections IS
+    'Brings the async projections up to date and fires the due timers, committing in batches.';
+
+CREATE OR REPLACE FUNCTION eventloom.apply_projections() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_apply_projections';
+COMMENT ON FUNCTION eventloom.apply_projections IS
+    'For tests: does what run_projections does, in the caller''s transaction, and raises a handler''s error.';
 
 -- Whether a background worker should stay. It must not run a copy, which may be half restored or
 -- follow another database, until something `signalled` work there by appending or administering.
@@ -10,30 +16,45 @@ CREATE OR REPLACE FUNCTION eventloom._needs_worker(signalled boolean) RETURNS bo
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     here text := eventloom._installation();
+    has_timers boolean := (SELECT min(t.fire_at) FROM eventloom.timers t) IS NOT NULL;
 BEGIN
     IF signalled THEN
-        UPDATE eventloom.projections p SET home = here WHERE p.home IS DISTINCT FROM here;
+        UPDATE eventloom.projections p SET home = here
+        WHERE (p.name, p.version) IN (SELECT p.name, p.version FROM eventloom.projections p WHERE p.home IS DISTINCT FROM here
+                                      FOR NO KEY UPDATE SKIP LOCKED);
     END IF;
-    RETURN EXISTS (SELECT FROM eventloom.projections p WHERE p.mode = 'async' AND p.home = here);
+    IF has_timers THEN
+        has_timers := eventloom._timers_are_home(adopt => signalled);
+    END IF;
+    RETURN has_timers OR EXISTS (SELECT FROM eventloom.projections p WHERE p.mode = 'async' AND p.home = here);
 END
 $$;
 
--- In random order: a worker that has only short turns must not always begin with the same tenants.
-CREATE OR REPLACE FUNCTION eventloom._lagging_tenants() RETURNS TABLE (tenant text, head bigint)
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT p.tenant, p.head FROM eventloom._progress p WHERE p.mode = 'async' AND p.state IN ('behind', 'retrying')
-    GROUP BY p.tenant, p.head ORDER BY random()
-$$;
-
-CREATE OR REPLACE FUNCTION eventloom._lagging_projections(tenant text, target bigint)
-    RETURNS TABLE (name text, version integer, due boolean)
-    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan
-    SET enable_seqscan = off SET jit = off AS $$
+-- A checkpoint, and the held stream that is due first. `stuck`: the next retry is of a failure that should have passed by now.
+CREATE OR REPLACE FUNCTION eventloom._batch_state(tenant text, name text, version integer)
+    RETURNS TABLE (checkpoint bigint, attempts integer, retry_at timestamptz, stuck boolean, has_held boolean,
+                   stream text, stream_version bigint, tenant_offset bigint, stream_retry_at timestamptz)
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off
+    SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    own eventloom.checkpoints;
+    held eventloom.held_streams;
 BEGIN
-    RETURN QUERY
-    SELECT p.name, p.version, coalesce(p.retry_at <= clock_timestamp(), true) FROM eventloom._progress p
-    WHERE p.tenant = _lagging_projections.tenant AND p.mode = 'async' AND p.state IN ('behind', 'retrying')
-      AND p.checkpoint < target;
+    SELECT * INTO own FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version);
+    SELECT * INTO held FROM eventloom.held_streams h WHERE (h.tenant, h.name, h.version) = (tenant, name, version)
+    ORDER BY h.retry_at LIMIT 1;
+    has_held := FOUND;
+    checkpoint := coalesce(own.tenant_offset, 0);
+    attempts := coalesce(own.attempts, 0);
+    retry_at := own.retry_at;
+    stuck := CASE WHEN attempts > 0 THEN eventloom._passes(own.failed_sqlstate) AND attempts >= eventloom._max_attempts()
+                  ELSE eventloom._passes(held.failed_sqlstate) AND held.attempts >= eventloom._max_attempts() END;
+    stream := held.stream;
+    stream_version := held.stream_version;
+    tenant_offset := held.tenant_offset;
+    stream_retry_at := held.retry_at;
+    RETURN NEXT;
 END
 $$;
 
@@ -53,26 +74,69 @@ BEGIN
 END
 $$;
 
--- With an event id, the event after `reached` failed. Returns the attempts made on it.
-CREATE OR REPLACE FUNCTION eventloom._end_batch(
-    tenant text, name text, version integer, reached bigint, event_id uuid, failure text,
-    max_attempts integer, first_delay_ms integer
-) RETURNS integer
+-- The event after `reached` has failed. Returns the state that this leads to: retrying, paused or parked.
+CREATE OR REPLACE FUNCTION eventloom._fail_batch(
+    tenant text, name text, version integer, reached bigint, tenant_offset bigint, event_id uuid, stream text,
+    stream_version bigint, was_erased boolean, failure text, error text
+) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
-    made integer := 0;
+    made integer;
+    retry_at timestamptz;
 BEGIN
-    IF event_id IS NOT NULL THEN
-        SELECT CASE WHEN c.failed_offset = reached + 1 THEN c.attempts + 1 ELSE 1 END INTO made
-        FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version);
+    SELECT CASE WHEN c.failed_offset = tenant_offset THEN eventloom._count_attempt(c.attempts, c.failed_sqlstate, failure) ELSE 1 END
+    INTO made FROM eventloom.checkpoints c WHERE (c.tenant, c.name, c.version) = (tenant, name, version);
+    retry_at := eventloom._retry_time(made, failure);
+    error := eventloom._text_of_failure(tenant, tenant_offset, error, was_erased);
+
+    IF retry_at IS NULL AND stream IS NOT NULL AND (eventloom._projection(name, version)).on_error = 'park' THEN
+        PERFORM eventloom._hold_stream(tenant, name, version, stream, stream_version, tenant_offset, made, NULL, failure, error),
+                eventloom._set_checkpoint(tenant, name, version, tenant_offset);
+        RETURN 'parked';
     END IF;
     UPDATE eventloom.checkpoints c
-    SET tenant_offset = reached, attempts = made, failed_event_id = event_id, failed_sqlstate = failure,
-        failed_offset = CASE WHEN made > 0 THEN reached + 1 END,
-        retry_at = CASE WHEN made BETWEEN 1 AND max_attempts - 1
-                        THEN clock_timestamp() + least(first_delay_ms * 2 ^ (made - 1), 3600000) * interval '1 ms' END
+    SET tenant_offset = reached, attempts = made, failed_offset = tenant_offset, failed_event_id = event_id,
+        failed_sqlstate = failure, retry_at = retry_at
     WHERE (c.tenant, c.name, c.version) = (tenant, name, version);
-    RETURN made;
+    INSERT INTO eventloom.failures VALUES (tenant, name, version, stream, error)
+    ON CONFLICT ON CONSTRAINT failures_pkey DO UPDATE SET stream = stream, error = error;
+    PERFORM eventloom._post(tenant, name, version);
+    RETURN CASE WHEN retry_at IS NULL THEN 'paused' ELSE 'retrying' END;
+END
+$$;
+
+-- The same for an event of a held stream.
+CREATE OR REPLACE FUNCTION eventloom._fail_held(
+    tenant text, name text, version integer, tenant_offset bigint, stream text, stream_version bigint, was_erased boolean,
+    failure text, error text
+) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    made integer;
+    retry_at timestamptz;
+BEGIN
+    SELECT CASE WHEN h.tenant_offset = tenant_offset THEN eventloom._count_attempt(h.attempts, h.failed_sqlstate, failure) ELSE 1 END
+    INTO made FROM eventloom.held_streams h WHERE (h.tenant, h.name, h.version, h.stream) = (tenant, name, version, stream);
+    retry_at := eventloom._retry_time(made, failure);
+    PERFORM eventloom._hold_stream(tenant, name, version, stream, stream_version, tenant_offset, made, retry_at, failure,
+                                   eventloom._text_of_failure(tenant, tenant_offset, error, was_erased));
+    RETURN CASE WHEN retry_at IS NULL THEN 'parked' ELSE 'retrying' END;
+END
+$$;
+
+-- A held stream has been handled up to that event; or, if NULL, up to the checkpoint.
+CREATE OR REPLACE FUNCTION eventloom._advance_held(
+    tenant text, name text, version integer, stream text, stream_version bigint, tenant_offset bigint
+) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+#variable_conflict use_variable
+BEGIN
+    IF stream_version IS NULL THEN
+        DELETE FROM eventloom.held_streams h WHERE (h.tenant, h.name, h.version, h.stream) = (tenant, name, version, stream);
+    ELSE
+        PERFORM eventloom._hold_stream(tenant, name, version, stream, stream_version, tenant_offset, 0, clock_timestamp(), NULL, NULL);
+    END IF;
 END
 $$;

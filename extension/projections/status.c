@@ -15,7 +15,8 @@ PG_FUNCTION_INFO_V1(eventloom_durable_head);
 PG_FUNCTION_INFO_V1(eventloom_status_scope);
 PG_FUNCTION_INFO_V1(eventloom_projection_status);
 
-#define STATUS_COLUMNS 14
+/* The signature of 0.1.0 has the first 14. */
+#define STATUS_COLUMNS (PG_NARGS() == 0 ? 14 : 16)
 
 static int64
 durable_head(const text *tenant)

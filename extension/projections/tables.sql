@@ -1,14 +1,20 @@
 -- The projections, and how far each has come in each tenant.
 
 CREATE TABLE eventloom.projections (
-    name        text COLLATE "C" NOT NULL,
-    version     integer NOT NULL,
-    mode        text NOT NULL CHECK (mode IN ('async', 'inline', 'external')),
-    handler     text,
-    types       text[] COLLATE "C",
-    owner       regrole,
-    search_path text,
-    home        text,
+    name          text COLLATE "C" NOT NULL,
+    version       integer NOT NULL,
+    mode          text NOT NULL CHECK (mode IN ('async', 'inline', 'external', 'group')),
+    handler       text,
+    types         text[] COLLATE "C",
+    owner         regrole,
+    search_path   text,
+    home          text,
+    started_at    timestamptz,  -- NULL if it starts at the beginning
+    continue_from integer,
+    tables        text[],       -- by name, as the handler is, so that a migration can replace them
+    on_error      text NOT NULL DEFAULT 'pause',
+    skip_erased   boolean NOT NULL DEFAULT false,
+    trace         boolean NOT NULL DEFAULT false,
     PRIMARY KEY (name, version)
 );
 COMMENT ON TABLE eventloom.projections IS 'The projections, and the role and search_path that each handler runs with.';

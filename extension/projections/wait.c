@@ -14,6 +14,7 @@
 #include "commit/barrier.h"
 #include "commit/wakeup.h"
 #include "projections/wait.h"
+#include "store/catalog.h"
 #include "store/event_reader.h"
 #include "store/privileged.h"
 #include "tenancy/scope.h"
@@ -37,6 +38,14 @@ refuse_pointless(const char *reason, const char *remedy)
 					errmsg("waiting is pointless: %s", reason), errhint("%s", remedy)));
 }
 
+void
+wait_require_new_snapshots(void)
+{
+	if (IsolationUsesXactSnapshot())
+		refuse_pointless("at this isolation level the transaction cannot see later commits",
+						 "Wait at READ COMMITTED, or before the transaction begins.");
+}
+
 static void
 wait_until(bool (*is_over)(Wait *wait), Wait *wait, WakeupTopic topic, long milliseconds)
 {
@@ -53,9 +62,7 @@ wait_until(bool (*is_over)(Wait *wait), Wait *wait, WakeupTopic topic, long mill
 		scope_require_readable(wait->tenant);
 		if (is_over(wait) || left == 0)
 			break;
-		if (IsolationUsesXactSnapshot())
-			refuse_pointless("at this isolation level the transaction cannot see later commits",
-							 "Wait at READ COMMITTED, or before the transaction begins.");
+		wait_require_new_snapshots();
 		if (TransactionIdIsValid(GetTopTransactionIdIfAny()) &&
 			tenants_lock_holder(wait->tenant) == GetTopTransactionIdIfAny())
 			refuse_pointless("this transaction has appended, and holds the tenant's lock",
@@ -108,12 +115,31 @@ wait_current_progress(const text *tenant, const text *name, int32 version)
 	return progress;
 }
 
+/* The checkpoint passes a parked event. */
+static bool
+is_held(const Wait *wait)
+{
+	static Statement query = {"SELECT eventloom._is_held($1, $2, $3, $4)"};
+
+	return catalog_storage_format() != STORAGE_FORMAT_0_1 &&
+		   DatumGetBool(privileged_value(&query, ARGUMENTS(TEXT_ARGUMENT(wait->tenant),
+														   TEXT_ARGUMENT(wait->name),
+														   INT4_ARGUMENT(wait->version),
+														   INT8_ARGUMENT(wait->offset)))
+							.value);
+}
+
 static bool
 has_handled(Wait *wait)
 {
 	Progress progress = wait_current_progress(wait->tenant, wait->name, wait->version);
 
 	wait->reached = progress.checkpoint;
+	if (progress.checkpoint >= wait->offset && is_held(wait))
+	{
+		wait->reached = wait->offset - 1;
+		return true;
+	}
 	return progress.checkpoint >= wait->offset || progress.paused;
 }
 

@@ -14,6 +14,9 @@ typedef struct Progress
 	bool paused;
 } Progress;
 
+/* Raises 25000 at an isolation level that would not see what it waits for. */
+extern void wait_require_new_snapshots(void);
+
 extern Progress wait_current_progress(const text *tenant, const text *name, int32 version);
 
 /* Returns the head: past the offset, or as it is at the timeout. */

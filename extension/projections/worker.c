@@ -1,10 +1,10 @@
 /*
  * worker.c
- *		A background worker that runs one database's async projections.
+ *		A background worker that runs one database's async projections and timers.
  *
  * It leaves when the database has none, when the launcher needs its slot, and
  * when someone wants to drop, rename or copy the database. If it leaves work
- * behind, through an error too, it asks for a successor.
+ * behind, through an error too, it asks for a successor, for the time when that is due.
  */
 #include "postgres.h"
 
@@ -18,10 +18,13 @@
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
+#include "commit/agenda.h"
 #include "commit/counters.h"
-#include "commit/wakeup.h"
+#include "projections/crew.h"
 #include "projections/runner.h"
+#include "projections/turn.h"
 #include "projections/worker.h"
 #include "store/privileged.h"
 
@@ -36,7 +39,7 @@ static volatile sig_atomic_t asked_to_leave;
 static bool needs_successor;
 
 BackgroundWorkerHandle *
-worker_start(Oid database, bool woken)
+worker_start(Oid database, WorkerKind kind)
 {
 	BackgroundWorkerHandle *handle;
 	BackgroundWorker worker = {
@@ -48,7 +51,7 @@ worker_start(Oid database, bool woken)
 		.bgw_library_name = "eventloom",
 		.bgw_function_name = "eventloom_worker_main",
 		.bgw_main_arg = ObjectIdGetDatum(database),
-		.bgw_extra = {(char) woken},
+		.bgw_extra = {(char) kind},
 		.bgw_notify_pid = MyProcPid,
 	};
 
@@ -68,6 +71,7 @@ on_leave_signal(SIGNAL_ARGS)
 static void
 before_exit(int code, Datum arg)
 {
+	crew_dismiss();
 	if (needs_successor)
 		counters_add(COUNTER_PROJECTION_WAKEUPS, 1);
 }
@@ -88,25 +92,27 @@ should_stay(bool woken)
 	static Statement needed = {"SELECT eventloom._needs_worker($1)"};
 	bool stay;
 
-	runner_begin_transaction();
-	stay =
-		runner_lock_extension() &&
-		DatumGetBool(privileged_value(&needed, ARGUMENTS({BOOLOID, BoolGetDatum(woken)})).value) &&
-		!database_is_wanted();
+	turn_begin();
+	stay = turn_lock_extension() &&
+		   DatumGetBool(privileged_value(&needed, ARGUMENTS(BOOL_ARGUMENT(woken))).value) &&
+		   !database_is_wanted();
 	if (stay)
 		counters_attach();
-	runner_commit();
+	turn_commit();
 	return stay;
 }
 
-static void
-serve(Runner *runner)
+/* Returns when there is next something to do. */
+static TimestampTz
+serve(WorkerKind kind)
 {
 	TimestampTz checked = GetCurrentTimestamp();
 
 	for (;;)
 	{
 		WakeupTicket ticket = wakeup_ticket(WAKEUP_RUNNERS, NULL);
+		TimestampTz next_time;
+		TimestampTz now;
 
 		if (ConfigReloadPending)
 		{
@@ -114,21 +120,27 @@ serve(Runner *runner)
 			ProcessConfigFile(PGC_SIGHUP);
 		}
 		pgstat_report_activity(STATE_RUNNING, "running projections");
-		runner_round(runner);
+		next_time = runner_round();
 		pgstat_report_stat(false);
 		pgstat_report_activity(STATE_IDLE, NULL);
 		if (asked_to_leave)
-			return;
+			return next_time;
 
-		if (runner_is_idle(runner))
+		now = GetCurrentTimestamp();
+		if (next_time > now)
 		{
+			TimestampTz until =
+				Min(next_time, TimestampTzPlusMilliseconds(now, CHECK_MILLISECONDS));
+
 			wakeup_nap(REST_MILLISECONDS);
-			wakeup_sleep(ticket, CHECK_MILLISECONDS);
+			wakeup_sleep(ticket, TimestampDifferenceMilliseconds(GetCurrentTimestamp(), until));
 		}
 		if (TimestampDifferenceExceeds(checked, GetCurrentTimestamp(), CHECK_MILLISECONDS))
 		{
 			if (!should_stay(false))
-				return;
+				return next_time;
+			if (kind != WORKER_FURTHER)
+				crew_muster();
 			checked = GetCurrentTimestamp();
 		}
 	}
@@ -137,7 +149,8 @@ serve(Runner *runner)
 void
 eventloom_worker_main(Datum database)
 {
-	Runner *runner;
+	WorkerKind kind = (WorkerKind) MyBgworkerEntry->bgw_extra[0];
+	TimestampTz next_time;
 
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, die);
@@ -150,13 +163,18 @@ eventloom_worker_main(Datum database)
 
 	/* That default is for clients, which can override it and append. */
 	SetConfigOption("default_transaction_read_only", "off", PGC_USERSET, PGC_S_OVERRIDE);
-	if (!should_stay(MyBgworkerEntry->bgw_extra[0] != 0))
+	MemoryContextSwitchTo(TopMemoryContext);
+	if (kind != WORKER_FURTHER)
+		agenda_request_worker(0);
+	if (!should_stay(kind == WORKER_WOKEN))
 		return;
 
 	needs_successor = true;
 	before_shmem_exit(before_exit, (Datum) 0);
-	MemoryContextSwitchTo(TopMemoryContext);
-	runner = runner_create();
-	serve(runner);
-	needs_successor = !runner_is_idle(runner);
+	if (kind != WORKER_FURTHER)
+		crew_muster();
+	next_time = serve(kind);
+	needs_successor = next_time <= GetCurrentTimestamp();
+	if (!needs_successor && next_time != DT_NOEND)
+		agenda_request_worker(next_time);
 }

@@ -1,6 +1,6 @@
 /*
  * worker.h
- *		A background worker that runs one database's async projections.
+ *		A background worker that runs one database's async projections and timers.
  */
 #ifndef EVENTLOOM_WORKER_H
 #define EVENTLOOM_WORKER_H
@@ -12,7 +12,14 @@
 /* Asks a worker to leave after its current round. */
 #define WORKER_LEAVE_SIGNAL SIGUSR2
 
-/* NULL if the server has no free slot. `woken`: a commit there has asked for runners. */
-extern BackgroundWorkerHandle *worker_start(Oid database, bool woken);
+typedef enum WorkerKind
+{
+	WORKER_VISITING, /* a database's first, which nothing there has asked for */
+	WORKER_WOKEN,	 /* its first, after a commit that did */
+	WORKER_FURTHER
+} WorkerKind;
+
+/* NULL if the server has no free slot. */
+extern BackgroundWorkerHandle *worker_start(Oid database, WorkerKind kind);
 
 #endif

@@ -15,7 +15,7 @@
 #include "utils/timestamp.h"
 
 #include "base/call.h"
-#include "projections/claim_among.h"
+#include "projections/claims.h"
 #include "router/route.h"
 #include "tenancy/scope.h"
 
@@ -160,7 +160,7 @@ eventloom_route_claim(PG_FUNCTION_ARGS)
 	ListCell *cell;
 
 	call_begin_rows(&claim.rows, fcinfo, 4);
-	claim_check_call(fcinfo, arguments);
+	claims_check_call(fcinfo, arguments);
 	route_require_own_transaction();
 	if (rests == NULL)
 		rests = hash_create("eventloom resting databases", 16,

@@ -43,6 +43,7 @@ typedef struct TableShape
 	int column_count;
 	Oid types[MAX_TABLE_COLUMNS];
 	uint32 nullable; /* a bit for each column that we do not declare NOT NULL */
+	int older_count; /* of columns, in the schema of 0.1.0; 0 if it has them all */
 } TableShape;
 
 typedef struct IndexShape
@@ -68,9 +69,11 @@ static const TableShape table_shapes[TABLE_COUNT] = {
 	[TABLE_SNAPSHOTS] = {"snapshots", SNAPSHOTS_COLUMNS,
 		{TEXTOID, TEXTOID, INT4OID, INT8OID, JSONBOID, TIMESTAMPTZOID}},
 	[TABLE_PROJECTIONS] = {"projections", PROJECTIONS_COLUMNS,
-		{TEXTOID, INT4OID, TEXTOID, TEXTOID, TEXTARRAYOID, REGROLEOID, TEXTOID, TEXTOID},
+		{TEXTOID, INT4OID, TEXTOID, TEXTOID, TEXTARRAYOID, REGROLEOID, TEXTOID, TEXTOID,
+		 TIMESTAMPTZOID, INT4OID, TEXTARRAYOID, TEXTOID, BOOLOID, BOOLOID},
 		1 << PROJECTIONS_HANDLER | 1 << PROJECTIONS_TYPES | 1 << PROJECTIONS_OWNER |
-		1 << PROJECTIONS_SEARCH_PATH | 1 << PROJECTIONS_HOME},
+		1 << PROJECTIONS_SEARCH_PATH | 1 << PROJECTIONS_HOME | 1 << PROJECTIONS_STARTED_AT |
+		1 << PROJECTIONS_CONTINUE_FROM | 1 << PROJECTIONS_TABLES, PROJECTIONS_STARTED_AT},
 	[TABLE_AUDIT] = {"audit", AUDIT_COLUMNS, {TIMESTAMPTZOID, TEXTOID, TEXTOID, TEXTOID, JSONBOID},
 		1 << AUDIT_TENANT},
 };
@@ -217,7 +220,8 @@ find_layout(Relation relation, const TableShape *shape, TableLayout *layout)
 			return false;
 		found.attributes[found.count++] = (AttrNumber) (i + 1);
 	}
-	if (found.count != shape->column_count)
+	if (found.count == 0 ||
+		(found.count != shape->column_count && found.count != shape->older_count))
 		return false;
 	*layout = found;
 	return true;

@@ -4,11 +4,13 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "catalog/pg_authid.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
 #include "utils/datum.h"
 #include "utils/guc.h"
+#include "utils/snapmgr.h"
 
 #include "store/catalog.h"
 #include "store/privileged.h"
@@ -67,11 +69,12 @@ bind_arguments(Statement *statement, const Argument *arguments)
 	return parameters;
 }
 
-void
-privileged_rows(Statement *statement, const Argument *arguments, RowCallback callback, void *state)
+static void
+execute(Statement *statement, const Argument *arguments, RowCallback callback, void *state,
+		bool read_only)
 {
 	Receiver receiver = {*None_Receiver, callback, state, CurrentMemoryContext};
-	SPIExecuteOptions options = {.dest = &receiver.methods};
+	SPIExecuteOptions options = {.dest = &receiver.methods, .read_only = read_only};
 	Oid caller;
 	int context;
 	int setting_level;
@@ -92,6 +95,22 @@ privileged_rows(Statement *statement, const Argument *arguments, RowCallback cal
 	SPI_finish();
 	AtEOXact_GUC(true, setting_level);
 	SetUserIdAndSecContext(caller, context);
+}
+
+void
+privileged_rows(Statement *statement, const Argument *arguments, RowCallback callback, void *state)
+{
+	execute(statement, arguments, callback, state, false);
+}
+
+void
+privileged_latest_rows(Statement *statement, const Argument *arguments, RowCallback callback,
+					   void *state)
+{
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetLatestSnapshot());
+	execute(statement, arguments, callback, state, true);
+	PopActiveSnapshot();
 }
 
 void

@@ -30,6 +30,8 @@ typedef struct Argument
 #define TEXT_ARGUMENT(pointer) pointer_argument(TEXTOID, pointer)
 #define INT4_ARGUMENT(number) ((Argument){INT4OID, Int32GetDatum(number)})
 #define INT8_ARGUMENT(number) ((Argument){INT8OID, Int64GetDatum(number)})
+#define BOOL_ARGUMENT(value) ((Argument){BOOLOID, BoolGetDatum(value)})
+#define TIME_ARGUMENT(time) ((Argument){TIMESTAMPTZOID, Int64GetDatum(time)})
 
 static inline Argument
 pointer_argument(Oid type, const void *pointer)
@@ -42,6 +44,10 @@ typedef void (*RowCallback)(void *state, Datum *values, bool *nulls);
 
 extern void privileged_rows(Statement *statement, const Argument *arguments, RowCallback callback,
 							void *state);
+
+/* The same for a query that only reads. It sees the latest commits at any isolation level. */
+extern void privileged_latest_rows(Statement *statement, const Argument *arguments,
+								   RowCallback callback, void *state);
 
 /* The first column of the only row, copied into the caller's memory context. */
 extern NullableDatum privileged_value(Statement *statement, const Argument *arguments);

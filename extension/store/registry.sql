@@ -6,12 +6,20 @@
 -- key:         the primary key.
 -- deleted:     whether a tenant's rows go when it is deleted. They go in the order of `position`.
 -- record_kind: what a row is called in an export or a move. NULL for a table that is derived, or stays behind.
+-- hidden:      readers see it only through views, if at all: it has error texts, or only makes sense to our code.
 CREATE OR REPLACE VIEW eventloom._tables WITH (security_invoker) AS
 SELECT ('eventloom.' || t.name)::regclass AS relation, t.name::name COLLATE "C" AS name, t.kind, t.key, t.deleted, t.record_kind,
-       row_number() OVER () AS position
+       row_number() OVER () AS position,
+       t.name IN ('timers', 'failures', 'held_streams', 'group_states', 'group_claims', 'starts') AS hidden
 FROM (VALUES
     ('snapshots',           'scoped',         '(tenant, stream, schema_version)', true,  'snapshot'),
     ('checkpoints',         'scoped',         '(tenant, name, version)',          true,  'checkpoint'),
+    ('starts',              'scoped',         '(tenant, name, version)',          true,  'start'),
+    ('failures',            'scoped',         '(tenant, name, version)',          true,  NULL),
+    ('group_claims',        'scoped',         '(tenant, name, version, token)',   true,  'group_claim'),
+    ('group_states',        'scoped',         '(tenant, name, version, token)',   true,  'group_state'),
+    ('held_streams',        'scoped',         '(tenant, name, version, stream)',  true,  'held_stream'),
+    ('timers',              'scoped',         '(tenant, key)',                    true,  'timer'),
     ('imported_positions',  'scoped',         '(tenant, first_position)',         true,  'positions'),
     ('event_tags',          'events',         '(tenant, tag, tenant_offset)',     true,  NULL),
     ('events',              'events',         '(tenant, tenant_offset)',          true,  'event'),
@@ -27,6 +35,7 @@ FROM (VALUES
     ('protected_tables',    'shared',         '(relation)',                       false, NULL),
     ('global_keys',         'shared',         '(relation, key)',                  false, NULL),
     ('projections',         'shared',         '(name, version)',                  false, NULL),
+    ('timer_homes',         'shared',         NULL,                               false, NULL),
     ('widened_identities',  'shared',         '(relation)',                       false, NULL),
     ('migrations',          'shared',         '(name)',                           false, NULL)
 ) t (name, kind, key, deleted, record_kind);

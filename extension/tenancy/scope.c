@@ -247,6 +247,12 @@ scope_range(Oid *grantee)
 	return NULL;
 }
 
+bool
+scope_is_confined(void)
+{
+	return confinement_setting[0] != '\0';
+}
+
 void
 scope_pin(void)
 {

@@ -54,6 +54,9 @@ extern void scope_require_allowed(const text *tenant);
  */
 extern text *scope_range(Oid *grantee);
 
+/* Whether code is running that scope_confine has confined. */
+extern bool scope_is_confined(void);
+
 /* Raises LM004 if the scope differs from what it was at an earlier call in this transaction. */
 extern void scope_pin(void);
 

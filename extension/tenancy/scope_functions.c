@@ -13,6 +13,7 @@
 
 PG_FUNCTION_INFO_V1(eventloom_set_tenant);
 PG_FUNCTION_INFO_V1(eventloom_current_tenant);
+PG_FUNCTION_INFO_V1(eventloom_view_scope);
 PG_FUNCTION_INFO_V1(eventloom_as_uuid);
 PG_FUNCTION_INFO_V1(eventloom_current_tenant_uuid);
 PG_FUNCTION_INFO_V1(eventloom_as_bigint);
@@ -121,4 +122,19 @@ eventloom_writable(PG_FUNCTION_ARGS)
 		scope_require_allowed(tenant);
 	scope_require_writable(tenant);
 	PG_RETURN_BOOL(true);
+}
+
+/* _view_scope() */
+Datum
+eventloom_view_scope(PG_FUNCTION_ARGS)
+{
+	text *tenant;
+
+	if (!scope_has_access(ACCESS_ADMINISTER))
+		scope_require_access(ACCESS_READ);
+	else if (!scope_is_confined())
+		PG_RETURN_NULL();
+	tenant = scope_tenant(NULL);
+	scope_require_readable(tenant);
+	PG_RETURN_TEXT_P(tenant);
 }

@@ -29,7 +29,8 @@ CREATE OR REPLACE FUNCTION eventloom._describe_store(rows_left boolean) RETURNS 
         UNION ALL
         SELECT format('projection "%s" version %s', p.name, p.version),
                concat_ws(' ', p.mode, 'with the handler ' || p.handler,
-                         'for the types ' || (SELECT array_agg(t ORDER BY t) FROM unnest(p.types) t)::text)
+                         'for the types ' || (SELECT array_agg(t ORDER BY t) FROM unnest(p.types) t)::text,
+                         CASE WHEN p.skip_erased THEN 'skipping erased events' END, CASE WHEN p.trace THEN 'traced' END)
         FROM eventloom.projections p
         UNION ALL
         SELECT 'table ' || t.name,
@@ -195,7 +196,8 @@ CREATE OR REPLACE FUNCTION eventloom._unprotected_models() RETURNS text
       AND (c.oid IN (SELECT k.relation FROM eventloom._captures k) OR lower(c.relname) IN (
           SELECT lower(written[1])
           FROM (SELECT f.oid FROM eventloom.projections p, parse_ident(p.handler, false) path, pg_proc f
-                WHERE f.proname = path[cardinality(path)] AND f.prokind = 'f' AND f.proargtypes[0] = 'eventloom.envelope'::regtype
+                WHERE f.proname = path[cardinality(path)] AND f.prokind = 'f'
+                  AND f.proargtypes[0] IN ('eventloom.envelope'::regtype, 'eventloom.envelope[]'::regtype)
                 OFFSET 0) f,
                regexp_matches(pg_get_functiondef(f.oid), '\m(?:into|update|delete\s+from)\s+(?:[^\s.]+\.)?"?(\w+)', 'gi') written))
 $$;

@@ -16,6 +16,7 @@
 #include "projections/inline.h"
 #include "store/event_reader.h"
 #include "tenancy/scope.h"
+#include "timers/schedule.h"
 #include "transfer/export_source.h"
 
 PG_FUNCTION_INFO_V1(eventloom_restore_tenant);
@@ -63,7 +64,16 @@ run_stretch(void *state)
 	static Statement cut = {"SELECT eventloom._cut_log($1, $2)"};
 	Stretch *stretch = state;
 
-	handler_run(&stretch->run, SnapshotSelf);
+	schedule_is_frozen = !stretch->keep_appends;
+	PG_TRY();
+	{
+		handler_run(&stretch->run, SnapshotSelf);
+	}
+	PG_FINALLY();
+	{
+		schedule_is_frozen = false;
+	}
+	PG_END_TRY();
 	if (!stretch->keep_appends)
 		privileged_value(
 			&cut, ARGUMENTS(TEXT_ARGUMENT(stretch->run.tenant), INT8_ARGUMENT(stretch->head)));
@@ -78,7 +88,9 @@ run_stretch(void *state)
 Datum
 eventloom_run_handler(PG_FUNCTION_ARGS)
 {
+	static Statement start = {"SELECT eventloom._start_of($1, $2, $3)"};
 	text *tenant = PG_GETARG_TEXT_PP(0);
+	NullableDatum started;
 	Stretch stretch = {{NULL, tenant, PG_GETARG_INT64(3), PG_GETARG_INT64(4)},
 					   .keep_appends = PG_GETARG_BOOL(5)};
 
@@ -87,9 +99,16 @@ eventloom_run_handler(PG_FUNCTION_ARGS)
 		aclcheck_error(ACLCHECK_NO_PRIV, OBJECT_FUNCTION, "_run_handler");
 	(void) append_lock_tenant(tenant);
 	stretch.head = event_reader_head_offset(tenant, SnapshotSelf, NULL);
-	for (ProjectionMode mode = 0; mode < PROJECTION_MODE_COUNT && !stretch.run.projection; mode++)
-		stretch.run.projection = projections_find(mode, PG_GETARG_TEXT_PP(1), PG_GETARG_INT32(2));
-	if (stretch.run.projection != NULL && stretch.run.reached < stretch.run.up_to)
+	stretch.run.projection = projections_find_any(PG_GETARG_TEXT_PP(1), PG_GETARG_INT32(2));
+	if (stretch.run.projection == NULL || stretch.run.projection->handler == NULL)
+		PG_RETURN_VOID();
+
+	/* It gets no event that it would have left out. */
+	started =
+		privileged_value(&start, ARGUMENTS(PROGRESS_ARGUMENTS(tenant, stretch.run.projection)));
+	stretch.run.reached = Max(stretch.run.reached, DatumGetInt64(started.value));
+	stretch.run.held = held_load(tenant, stretch.run.projection);
+	if (stretch.run.reached < stretch.run.up_to)
 		inline_project(tenant, stretch.head, run_stretch, &stretch);
 	PG_RETURN_VOID();
 }

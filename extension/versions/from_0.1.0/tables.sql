@@ -4,8 +4,20 @@
 ALTER TABLE eventloom.migrations ADD statements text, ADD options jsonb;
 COMMENT ON COLUMN eventloom.migrations.statements IS 'With options, what a lost router is rebuilt from. NULL if 0.1.0 recorded it.';
 
--- The two tables get an index and a trigger. Their locks stop neither appends nor reads.
-SELECT eventloom._lock_for_update('eventloom', '{eventloom.tenants, eventloom.projections}');
+-- Two tables get an index, and the projections get columns. Appends that look at those wait for the commit.
+SELECT eventloom._lock_for_update('eventloom', '{eventloom.tenants, eventloom.checkpoints}', '{eventloom.projections}');
+
+ALTER TABLE eventloom.projections
+    DROP CONSTRAINT projections_mode_check,
+    ADD CONSTRAINT projections_mode_check CHECK (mode IN ('async', 'inline', 'external', 'group')),
+    ADD started_at timestamptz, ADD continue_from integer, ADD tables text[], ADD on_error text, ADD skip_erased boolean,
+    ADD trace boolean;
+
+-- In steps, so that the catalog ends up as in a fresh install.
+UPDATE eventloom.projections SET on_error = 'pause', skip_erased = false, trace = false;
+ALTER TABLE eventloom.projections
+    ALTER on_error SET NOT NULL, ALTER on_error SET DEFAULT 'pause', ALTER skip_erased SET NOT NULL,
+    ALTER skip_erased SET DEFAULT false, ALTER trace SET NOT NULL, ALTER trace SET DEFAULT false;
 
 -- This changes nothing, but makes open sessions read the storage format again.
 ALTER TABLE eventloom.store RESET (fillfactor);

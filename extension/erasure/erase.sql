@@ -14,7 +14,8 @@ DECLARE
 BEGIN
     PERFORM eventloom._check_triggers('eventloom.events', 'UPDATE'),
             eventloom._check_triggers('eventloom.event_tags', 'DELETE'),
-            eventloom._check_triggers('eventloom.snapshots', 'DELETE');
+            eventloom._check_triggers('eventloom.snapshots', 'DELETE'), eventloom._check_triggers('eventloom.timers', 'DELETE'),
+            eventloom._check_triggers('eventloom.failures', 'UPDATE'), eventloom._check_triggers('eventloom.held_streams', 'UPDATE');
 
     -- One look-up a tag. A join could be planned as a pass over all of the tenant's.
     DELETE FROM eventloom.event_tags d WHERE d.ctid = ANY (ARRAY(
@@ -30,6 +31,11 @@ BEGIN
 
     -- Only now: the update has waited for every snapshot that was being saved.
     DELETE FROM eventloom.snapshots s WHERE s.tenant = _blank_stream.tenant AND s.stream = _blank_stream.stream;
+
+    -- Timers have events for the stream, and an error's text may quote one.
+    DELETE FROM eventloom.timers t WHERE t.tenant = _blank_stream.tenant AND t.stream = _blank_stream.stream;
+    UPDATE eventloom.failures f SET error = NULL WHERE f.tenant = _blank_stream.tenant AND f.stream = _blank_stream.stream;
+    UPDATE eventloom.held_streams h SET error = NULL WHERE h.tenant = _blank_stream.tenant AND h.stream = _blank_stream.stream;
     RETURN erased;
 END
 $$;

@@ -1,0 +1,25 @@
+/*
+ * selection.h
+ *		Chooses the events of a claim.
+ */
+#ifndef EVENTLOOM_SELECTION_H
+#define EVENTLOOM_SELECTION_H
+
+#include "base/call.h"
+#include "groups/state.h"
+
+typedef struct Selection
+{
+	Rows *rows; /* gets the envelope, the attempts and the token of each */
+	int64 token;
+	int most;
+
+	Mark *events;
+	int count;
+	int64 passed_over; /* events that it has read and left */
+} Selection;
+
+/* Takes the oldest events whose streams are free, and changes the state to match. */
+extern void selection_make(Selection *selection, GroupState *state);
+
+#endif
