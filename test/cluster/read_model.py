@@ -19,8 +19,10 @@ SCHEMA = """
         ON CONFLICT (tenant) DO UPDATE
         SET events = t.events + 1, weighted = t.weighted + (t.events + 1) * e.tenant_offset;
         IF e.data <> '{}' THEN
-            PERFORM pg_advisory_xact_lock_shared((e.data ->> 'gate')::int),
-                    pg_sleep((e.data ->> 'sleep')::float);
+            WHILE NOT pg_try_advisory_xact_lock_shared((e.data ->> 'gate')::int) LOOP
+                PERFORM pg_advisory_xact_lock_shared(0, (e.data ->> 'gate')::int), pg_sleep(0.01);
+            END LOOP;
+            PERFORM pg_sleep((e.data ->> 'sleep')::float);
             IF e.data ->> 'fault' IN (TABLE faults) THEN
                 RAISE division_by_zero USING MESSAGE = 'cannot handle ' || e.data::text;
             END IF;
@@ -74,7 +76,10 @@ def wait_for_model(db):
 
 
 class Gate:
-    """Holds up the handler at events with this gate's `data`, until opened."""
+    """Holds up the handler at events with this gate's `data`, until opened.
+
+    The handler polls, as a batch gives way to a wait for a lock. It shows itself by a second lock.
+    """
 
     def __init__(self, db, number=1):
         self.data = f'{{"gate": {number}}}'
@@ -86,7 +91,8 @@ class Gate:
         """The process ids of the runners that are held up."""
         return [pid for pid, in self._holder.execute(
             """SELECT pid FROM pg_locks
-               WHERE locktype = 'advisory' AND (objid, objsubid) = (%s, 1) AND NOT granted""",
+               WHERE locktype = 'advisory' AND (classid, objid, objsubid) = (0, %s, 2)
+               AND database = (SELECT oid FROM pg_database WHERE datname = current_database())""",
             [self._number])]
 
     def wait_for_runner(self):
