@@ -16,17 +16,20 @@ CREATE OR REPLACE FUNCTION eventloom._needs_worker(signalled boolean) RETURNS bo
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     here text := eventloom._installation();
-    has_timers boolean := (SELECT min(t.fire_at) FROM eventloom.timers t) IS NOT NULL;
+    is_home boolean;
 BEGIN
     IF signalled THEN
         UPDATE eventloom.projections p SET home = here
         WHERE (p.name, p.version) IN (SELECT p.name, p.version FROM eventloom.projections p WHERE p.home IS DISTINCT FROM here
                                       FOR NO KEY UPDATE SKIP LOCKED);
     END IF;
-    IF has_timers THEN
-        has_timers := eventloom._timers_are_home(adopt => signalled);
+    is_home := EXISTS (SELECT FROM eventloom.projections p WHERE p.mode = 'async' AND p.home = here);
+
+    -- Timers that a move or an import has brought were not scheduled here.
+    IF (SELECT min(t.fire_at) FROM eventloom.timers t) IS NOT NULL THEN
+        RETURN eventloom._timers_are_home(adopt => signalled OR is_home);
     END IF;
-    RETURN has_timers OR EXISTS (SELECT FROM eventloom.projections p WHERE p.mode = 'async' AND p.home = here);
+    RETURN is_home;
 END
 $$;
 

@@ -5,7 +5,8 @@ CREATE OR REPLACE FUNCTION eventloom.export_tenant(tenant text) RETURNS SETOF js
     SET TimeZone = 'UTC' SET IntervalStyle = 'iso_8601' SET enable_sort = off AS $$
 #variable_conflict use_variable
 DECLARE
-    record jsonb := jsonb_build_object('kind', 'header', 'format', 1, 'tenant', tenant, 'exported_at', now());
+    record jsonb := jsonb_build_object('kind', 'header', 'tenant', tenant, 'exported_at', now(),
+                                       'format', eventloom._least_format(tenant));
     checksum numeric := eventloom._digest(record);
     counts jsonb := '{}'::jsonb;
     kind text;
@@ -23,7 +24,9 @@ BEGIN
             kind_count := kind_count + 1;
             RETURN NEXT record;
         END LOOP;
-        counts := counts || jsonb_build_object(kind, kind_count);
+        IF kind_count > 0 OR eventloom._is_first_kind(kind) THEN
+            counts := counts || jsonb_build_object(kind, kind_count);
+        END IF;
     END LOOP;
 
     RETURN NEXT jsonb_build_object('kind', 'trailer', 'counts', counts, 'checksum', checksum::text);
@@ -31,7 +34,7 @@ BEGIN
 END
 $$;
 COMMENT ON FUNCTION eventloom.export_tenant(text) IS
-    'A tenant''s events, snapshots and checkpoints as of one moment, as records for import_tenant.';
+    'A tenant''s events, snapshots, checkpoints and timers as of one moment, as records for import_tenant.';
 
 -- What a header says of an export's rows: their tables, and the projections that may have written them.
 -- Rows leave out the tenant, so that they load under any name. The position of a sequence covers keys whose rows are gone.
@@ -78,7 +81,7 @@ CREATE OR REPLACE FUNCTION eventloom.export_tenant(
 #variable_conflict use_variable
 DECLARE
     record jsonb := jsonb_build_object('kind', 'header', 'tenant', tenant, 'exported_at', now(),
-                                       'format', CASE WHEN protected_rows OR grants THEN 2 ELSE 1 END);
+                                       'format', CASE WHEN protected_rows OR grants THEN 2 ELSE eventloom._least_format(tenant) END);
     checksum numeric;
     counts jsonb := '{}'::jsonb;
     kind text;
@@ -121,7 +124,9 @@ BEGIN
             kind_count := kind_count + 1;
             RETURN NEXT record;
         END LOOP;
-        counts := counts || jsonb_build_object(kind, kind_count);
+        IF kind_count > 0 OR eventloom._is_first_kind(kind) THEN
+            counts := counts || jsonb_build_object(kind, kind_count);
+        END IF;
     END LOOP;
 
     RETURN NEXT jsonb_build_object('kind', 'trailer', 'counts', counts, 'checksum', checksum::text);

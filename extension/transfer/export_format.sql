@@ -27,6 +27,25 @@ CREATE OR REPLACE FUNCTION eventloom._record_kinds() RETURNS text[]
     WHERE t.record_kind IS NOT NULL
 $$;
 
+-- Format 1 has no other kinds. A trailer counts the others only if there are any.
+CREATE OR REPLACE FUNCTION eventloom._is_first_kind(kind text) RETURNS boolean
+    LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN kind IN ('event', 'snapshot', 'checkpoint', 'positions');
+
+-- The lowest format that holds the tenant's rows in our tables.
+CREATE OR REPLACE FUNCTION eventloom._least_format(tenant text) RETURNS integer
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    relation regclass;
+    has_rows boolean := false;
+BEGIN
+    FOR relation IN SELECT t.relation FROM eventloom._tables t WHERE NOT eventloom._is_first_kind(t.record_kind) LOOP
+        EXECUTE format('SELECT EXISTS (SELECT FROM %s WHERE tenant = $1)', relation) INTO has_rows USING tenant;
+        EXIT WHEN has_rows;
+    END LOOP;
+    RETURN CASE WHEN has_rows THEN 2 ELSE 1 END;
+END
+$$;
+
 -- The query for the records of tenant $1. Unless it has a view above, a record is a row's columns and its kind.
 CREATE OR REPLACE FUNCTION eventloom._record_query(kind text) RETURNS text
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$

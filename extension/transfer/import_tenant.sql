@@ -261,11 +261,14 @@ CREATE OR REPLACE FUNCTION eventloom._end_load(tenant text, header jsonb) RETURN
 #variable_conflict use_variable
 DECLARE
     head bigint := eventloom._head(tenant);
-    fault text := coalesce(eventloom._log_fault(tenant, header -> 'counts' -> 'event'), eventloom._reference_fault(tenant, head));
+    fault text := coalesce(eventloom._log_fault(tenant, header -> 'counts' -> 'event'), eventloom._reference_fault(tenant, head),
+                           eventloom._place_fault(tenant, head), eventloom._timer_fault(tenant));
 BEGIN
     IF fault IS NOT NULL THEN
         PERFORM eventloom._refuse_export(fault);
-    ELSIF NOT header ? 'tables' THEN
+    END IF;
+    PERFORM eventloom._start_late_projections(tenant, header);
+    IF NOT header ? 'tables' THEN
         RETURN;
     END IF;
     PERFORM eventloom._check_references(tenant);

@@ -36,6 +36,13 @@ CREATE OR REPLACE FUNCTION eventloom._erasures_to_repeat(tenant text, exported_a
                    AND x.erased_at >= least(exported_at, e.recorded_at) ORDER BY 1)
 $$;
 
+-- An exported timer may be for a stream that has since been begun and erased, and so is not in the loaded log.
+CREATE OR REPLACE FUNCTION eventloom._drop_erased_timers(tenant text) RETURNS void
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    DELETE FROM eventloom.timers t USING eventloom._erasures x
+    WHERE (t.tenant, x.tenant, x.stream) = ($1, $1, t.stream) AND x.erased_at >= t.scheduled_at
+$$;
+
 -- For each captured table, the expression that names a row's stream as capture.c does.
 CREATE OR REPLACE VIEW eventloom._captured_streams WITH (security_invoker) AS
 SELECT k.relation::regclass AS relation, p.prefix,

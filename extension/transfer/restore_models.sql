@@ -32,8 +32,8 @@ DECLARE
 BEGIN
     PERFORM eventloom._make_constraints_immediate();
     BEGIN
-        FOR skipped IN SELECT DISTINCT (a.detail ->> 'checkpoint')::bigint FROM eventloom.audit a
-                       WHERE (a.tenant, a.action) = (tenant, 'skip_event')
+        FOR skipped IN SELECT DISTINCT coalesce(a.detail ->> 'checkpoint', a.detail ->> 'tenant_offset')::bigint FROM eventloom.audit a
+                       WHERE a.tenant = tenant AND a.action IN ('skip_event', 'skip_parked')
                          AND a.detail @> jsonb_build_object('name', name, 'version', version) ORDER BY 1
         LOOP
             CONTINUE WHEN skipped <= after OR skipped > up_to;
@@ -54,7 +54,7 @@ BEGIN
         GET STACKED DIAGNOSTICS context = PG_EXCEPTION_CONTEXT;
         RAISE SQLSTATE 'LM009' USING
             MESSAGE = format('tenant "%s" cannot be restored: projection "%s" version %s fails with SQLSTATE %s%s', tenant, name,
-                             version, SQLSTATE, substring(context FROM ', at offset \d+')),
+                             version, SQLSTATE, substring(context FROM ', at offsets? \d+(?: to \d+)?')),
             DETAIL = SQLERRM, HINT = 'Correct its handler, or drop the projection.';
     END;
 END
@@ -250,6 +250,14 @@ DECLARE
     locked regclass[] := eventloom._written_tables();
     head bigint := eventloom._head(tenant);
 BEGIN
+    PERFORM eventloom._refuse_restore(tenant,
+        format('projection "%s" version %s had parked events at the export, and is inline now', p.name, p.version),
+        'Drop the projection, restore, and build its tables again.')
+    FROM eventloom.projections p JOIN eventloom.held_streams h ON (h.tenant, h.name, h.version) = (tenant, p.name, p.version)
+    WHERE p.mode = 'inline' AND eventloom._exported_mode(header, p.name, p.version) IS NOT NULL;
+    DELETE FROM eventloom.held_streams h USING eventloom.projections p
+    WHERE (h.tenant, h.name, h.version) = (tenant, p.name, p.version) AND p.mode = 'inline';
+
     PERFORM eventloom._rerun_unexported(tenant, header);
     PERFORM eventloom._require_writes_within(tenant, writable || locked);
 

@@ -141,9 +141,10 @@ BEGIN
         'erased', CASE WHEN state <> 'deleted' THEN eventloom._erased_rows(tenant, header) END,
         -- For each checkpoint, the last event that it has passed and the export may have too.
         'passed', ARRAY(SELECT jsonb_build_object('name', c.name, 'version', c.version, 'tenant_offset', e.tenant_offset,
-                                                  'event_id', e.event_id)
+                                                  'event_id', e.event_id, 'open', eventloom._open_streams(tenant, c.name, c.version))
                         FROM eventloom.checkpoints c
-                        JOIN eventloom.events e ON (e.tenant, e.tenant_offset) = (tenant, least(c.tenant_offset, exported_head))
+                        CROSS JOIN LATERAL coalesce(eventloom._passed(tenant, c.name, c.version), c.tenant_offset) passed
+                        JOIN eventloom.events e ON (e.tenant, e.tenant_offset) = (tenant, least(passed, exported_head))
                         WHERE c.tenant = tenant));
 
     PERFORM eventloom._clear_rows(tenant, t) FROM unnest(models || exported) t;
@@ -171,34 +172,6 @@ CREATE OR REPLACE FUNCTION eventloom._restore_records(tenant text, records jsonb
     FROM unnest(records) r, jsonb_populate_record(NULL::eventloom.checkpoints, r) e WHERE r ->> 'kind' = 'checkpoint'
     ON CONFLICT ON CONSTRAINT checkpoints_pkey DO UPDATE
     SET tenant_offset = excluded.tenant_offset, token = greatest(c.token, excluded.token);
-$$;
-
--- A consumer's effects are outside the database, and stay. So it keeps its place among the events that both logs have.
--- Returns warnings.
-CREATE OR REPLACE FUNCTION eventloom._keep_consumers(tenant text, before jsonb) RETURNS SETOF text
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-#variable_conflict use_variable
-DECLARE
-    consumer record;
-BEGIN
-    FOR consumer IN
-        SELECT p.name, p.version, p.mode, c.tenant_offset AS exported, was.tenant_offset AS passed, e.tenant IS NOT NULL AS same_log
-        FROM eventloom.projections p
-        JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (tenant, p.name, p.version)
-        LEFT JOIN jsonb_to_recordset(before -> 'passed') was (name text, version integer, tenant_offset bigint, event_id uuid)
-               ON (was.name, was.version) = (p.name, p.version)
-        LEFT JOIN eventloom.events e ON (e.tenant, e.tenant_offset, e.event_id) = (tenant, was.tenant_offset, was.event_id)
-        WHERE p.mode = 'external' AND c.tenant_offset < eventloom._head(tenant) ORDER BY p.name, p.version
-    LOOP
-        IF consumer.same_log THEN
-            UPDATE eventloom.checkpoints c SET tenant_offset = greatest(consumer.exported, consumer.passed)
-            WHERE (c.tenant, c.name, c.version) = (tenant, consumer.name, consumer.version);
-        ELSIF consumer.passed IS NOT NULL OR before -> 'head' = '0' THEN
-            RETURN NEXT format('consumer "%s" version %s goes on after offset %s of tenant "%s", and may have handled later events',
-                               consumer.name, consumer.version, consumer.exported, tenant);
-        END IF;
-    END LOOP;
-END
 $$;
 
 CREATE OR REPLACE FUNCTION eventloom._end_restore(tenant text, header jsonb, before jsonb) RETURNS void
@@ -233,6 +206,7 @@ BEGIN
     streams := eventloom._erasures_to_repeat(tenant, (header ->> 'exported_at')::timestamptz);
     streams := streams || eventloom._open_erased_streams(tenant, header, before -> 'erased');
     PERFORM eventloom._blank_stream(tenant, s) FROM unnest(streams) s;
+    PERFORM eventloom._drop_erased_timers(tenant);
     PERFORM eventloom._rebuild_read_models(tenant, header, ARRAY(SELECT jsonb_array_elements_text(before -> 'writable')::oid));
     warnings := warnings || ARRAY(SELECT eventloom._repeat_erasures(tenant, header, streams, before -> 'erased'));
     IF before -> 'has_data' = 'true' THEN

@@ -81,6 +81,17 @@ MOVE_RECORDS = """
     INSERT INTO eventloom.move_markers VALUES ('globex', gen_random_uuid());
     INSERT INTO eventloom.widened_identities VALUES ('app.totals', 'd', NULL);"""
 
+# Nor has it groups or timers. This leaves a parked event, and its claim open.
+GROUPS_AND_TIMERS = """
+    SELECT eventloom.create_projection('outbox', 1, mode => 'group'),
+           eventloom.create_projection('late', 1, mode => 'group', start => 'now');
+    SELECT eventloom.schedule_append('renew', '2999-01-01', 'old-1', 3, '{"type": "Renewed"}',
+                                     eventloom.set_tenant('globex'));
+    SET ROLE "Globex Reader";
+    SET eventloom.projection_attempts = 1;
+    SELECT eventloom.nack_event('outbox', 1, token, tenant_offset, 'refused')
+    FROM eventloom.claim_events('outbox', 1, 1, '1 day');"""
+
 PLACE = """SELECT tenant_offset, event_id, was_idempotent_replay
            FROM eventloom.append('order-1', 0, 'place', %s)"""
 EVENTS = json.dumps([{"type": "Placed", "data": PAYLOAD, "tags": ["order:1", "customer:7"]},
@@ -130,6 +141,7 @@ def fill(db):
     db.psql(ADMINISTRATION, "operator")
     if db.value("SELECT to_regclass('eventloom.tenant_moves') IS NOT NULL"):
         db.execute(MOVE_RECORDS)
+        db.execute(GROUPS_AND_TIMERS)
 
 
 @dataclass
