@@ -20,9 +20,9 @@ CREATE ROLE writer_ab IN ROLE eventloom_writer;
 CREATE ROLE service IN ROLE eventloom_writer, eventloom_service;
 
 -- Each call answers with its tenant's mark: `mark` events are in the stream s, and the checkpoint is at that offset.
-CREATE TABLE public.marks (tenant text, mark bigint);
+CREATE TABLE public.marks (tenant text, mark bigint, token bigint);
 INSERT INTO marks VALUES ('default', 1), ('a', 2), ('b', 3);
-CREATE VIEW public.own_mark AS SELECT mark FROM marks WHERE tenant = (SELECT current_tenant());
+CREATE VIEW public.own_mark AS SELECT mark, token FROM marks WHERE tenant = (SELECT current_tenant());
 GRANT SELECT ON own_mark TO PUBLIC;
 CREATE TABLE public.calls (name text, writes boolean, statement text);
 INSERT INTO calls VALUES
@@ -46,28 +46,46 @@ INSERT INTO calls VALUES
     ('save_checkpoint', false,
      $$SELECT save_checkpoint('p', 1, mark, mark, tenant => %L) FROM (SELECT coalesce(max(mark), 0) AS mark FROM own_mark) m$$),
     ('release_claim', false, $$SELECT head_offset() WHERE NOT release_claim('p', 1, 1, %L)$$),
+    ('ack_events', false, $$SELECT ack_events('g', 1, (SELECT token FROM own_mark), tenant => %L)$$),
+    ('nack_event', false,
+     $$SELECT head_offset() FROM nack_event('g', 1, (SELECT token FROM own_mark), 1, 'failed', tenant => %L)$$),
+    ('schedule_append', true, $$SELECT head_offset() FROM schedule_append('k', now(), 's', 'any', '{"type": "T"}', %L)$$),
+    ('cancel_scheduled', true, $$SELECT head_offset() WHERE cancel_scheduled('1', %L)$$),
     ('wait_for_events', false, $$SELECT wait_for_events(0, tenant => %L)$$),
     ('wait_for_projection', false, $$SELECT head_offset() WHERE wait_for_projection('p', 1, 1, tenant => %L)$$);
 CREATE TABLE public.selects (name text, statement text);
 INSERT INTO selects VALUES
     ('events', 'SELECT count(*) FROM events'), ('event_tags', 'SELECT count(*) FROM event_tags'),
-    ('snapshots', 'SELECT sum(stream_version) FROM snapshots'), ('checkpoints', 'SELECT sum(tenant_offset) FROM checkpoints'),
+    ('snapshots', 'SELECT sum(stream_version) FROM snapshots'),
+    ('checkpoints', $$SELECT sum(tenant_offset) FROM checkpoints WHERE name = 'p'$$),
+    ('parked_events', 'SELECT sum(tenant_offset) FROM parked_events'), ('pending_timers', 'SELECT count(*) FROM pending_timers'),
+    ('failed_timers', 'SELECT count(*) FROM failed_timers'),
     ('imported_positions', 'SELECT sum(cardinality(positions)) FROM imported_positions'),
-    ('projection_status', 'SELECT sum(checkpoint) FROM projection_status');
+    ('projection_status', $$SELECT sum(checkpoint) FROM projection_status WHERE name = 'p'$$);
 
 SELECT set_eq($$SELECT proname::text FROM pg_proc WHERE pronamespace = 'eventloom'::regnamespace AND proname !~ '^_'
                 AND has_function_privilege('eventloom_writer', oid, 'EXECUTE')$$,
-              $$SELECT name FROM calls UNION VALUES ('claim_tenant'), ('set_tenant'), ('set_metadata'), ('current_tenant')$$,
+              $$SELECT name FROM calls
+                UNION VALUES ('claim_tenant'), ('claim_events'), ('set_tenant'), ('set_metadata'), ('current_tenant')$$,
               'the matrix has every data function that takes a tenant');
 
 CREATE PROCEDURE public.fill(tenant text) LANGUAGE plpgsql AS $$
 DECLARE
     mark bigint := (SELECT m.mark FROM marks m WHERE m.tenant = fill.tenant);
+    claim bigint;
 BEGIN
     CREATE TEMP TABLE source ON COMMIT DROP AS
     SELECT i AS position, 's' AS stream, 'T' AS type, '{}'::jsonb AS data, '{t}'::text[] AS tags FROM generate_series(1, mark) i;
     PERFORM import_events(tenant, 'source'), set_tenant(tenant);
     PERFORM save_snapshot('s', mark, to_jsonb(mark)), save_checkpoint('p', 1, 0, mark);
+
+    -- One group has all the events in flight, and another has parked the last. `mark` timers wait, and as many have failed.
+    UPDATE marks m SET token = (SELECT min(c.token) FROM claim_events('g', 1, lease => '1 hour') c) WHERE m.tenant = fill.tenant;
+    claim := (SELECT min(c.token) FROM claim_events('parking', 1) c);
+    SET LOCAL eventloom.projection_attempts = 1;
+    PERFORM nack_event('parking', 1, claim, mark, 'failed'), ack_events('parking', 1, claim);
+    PERFORM schedule_append(i::text, '3000-01-01', 's', 'any', '{"type": "T"}') FROM generate_series(1, 2 * mark) i;
+    UPDATE timers t SET fire_at = NULL WHERE t.tenant = fill.tenant AND t.key::bigint > mark;
 END $$;
 
 CREATE FUNCTION public.expected(r roles, multi boolean, scope text, argument text, writes boolean) RETURNS text
@@ -102,7 +120,8 @@ CREATE FUNCTION public.matrix(multi boolean) RETURNS SETOF text LANGUAGE sql AS 
     FROM cases GROUP BY name
 $$;
 
-SELECT create_projection('p', 1, mode => 'external');
+SELECT create_projection('p', 1, mode => 'external'), create_projection('g', 1, mode => 'group'),
+       create_projection('parking', 1, mode => 'group');
 CALL fill('default');
 SELECT matrix(false);
 SELECT is(outcome(NULL, NULL, $$SELECT create_tenant('a')$$), 'LM004', 'a single-tenant store takes no other tenant');
@@ -126,7 +145,11 @@ SELECT is(array_agg(c.relname::text), NULL, 'every table with a tenant has force
 FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = 'tenant'
 WHERE c.relnamespace = 'eventloom'::regnamespace AND c.relkind = 'r' AND NOT (c.relrowsecurity AND c.relforcerowsecurity);
 SELECT is(outcome('service', 'a', format('SELECT count(*) FROM %s', name)), '42501', format('a writer cannot read %s', name))
-FROM unnest('{tenants, tenant_grants, audit, tenant_stats, blockers, metrics, shard_report, retention_decisions}'::text[]) name;
+FROM unnest('{tenants, tenant_grants, audit, tenant_stats, blockers, metrics, shard_report, retention_decisions, projection_failures}'::text[]) name;
+SELECT is(array_agg(format('%s %s', r.role, t.name)), NULL, 'no role can read a hidden table')
+FROM roles r, _tables t WHERE t.hidden AND r.role <> 'postgres' AND has_any_column_privilege(r.role, t.relation, 'SELECT');
+SELECT is(outcome('service', 'a', 'SELECT count(error) FROM parked_events'), '0', 'a reader is not shown an error''s text');
+SELECT is(outcome('only_admin', NULL, 'SELECT count(error) FROM parked_events'), '3', 'but an administrator is');
 
 -- A cached plan keeps no tenant: one prepared statement runs as a, with no tenant, as b.
 SET ROLE service;

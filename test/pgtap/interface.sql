@@ -21,9 +21,10 @@ SELECT is_empty($$SELECT identity FROM members WHERE schema <> 'eventloom' OR in
 SELECT is_empty($$SELECT identity FROM members WHERE NOT internal AND coalesce(description, '') !~ '^[A-Z].*\.$'$$,
                 'every public object has a comment');
 SELECT is_empty('SELECT identity FROM members WHERE internal AND description IS NOT NULL', 'no internal object has one');
-SELECT is_empty($$SELECT identity FROM members WHERE NOT internal AND type <> 'type'
-                  AND NOT EXISTS (SELECT FROM aclexplode(privileges) a WHERE a.grantee <> owner)$$,
-                'whatever no role is granted has an internal name');
+SELECT set_eq($$SELECT identity FROM members WHERE NOT internal AND type <> 'type'
+                AND NOT EXISTS (SELECT FROM aclexplode(privileges) a WHERE a.grantee <> owner)$$,
+              $$SELECT 'eventloom.' || name FROM eventloom._tables WHERE hidden$$,
+              'whatever no role is granted has an internal name, but for the hidden tables');
 SELECT is_empty($$SELECT oid::regprocedure FROM pg_proc WHERE pronamespace = 'eventloom'::regnamespace AND proname !~ '^_'
                   AND (prorettype = 'trigger'::regtype OR '{internal, cstring}'::regtype[] && proargtypes::regtype[])$$,
                 'and so has every trigger function and type support function');

@@ -21,7 +21,7 @@ SELECT results_eq('TABLE unregistered', $$VALUES ('notes'::name)$$, 'a new table
 
 DO $$ BEGIN
     EXECUTE 'CREATE OR REPLACE VIEW eventloom._tables WITH (security_invoker) AS ' || rtrim(pg_get_viewdef('_tables'), ';')
-        || $row$ UNION ALL SELECT 'eventloom.notes', 'notes', 'scoped', '(tenant, id)', true, 'note', 99$row$;
+        || $row$ UNION ALL SELECT 'eventloom.notes', 'notes', 'scoped', '(tenant, id)', true, 'note', 99, false$row$;
 END $$;
 SELECT set_eq($$SELECT rule FROM validate_tenancy() WHERE object = 'eventloom.notes'$$, '{row_security_off, policy_missing}'::text[],
               'the validator follows the registry');
