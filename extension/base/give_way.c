@@ -10,6 +10,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "storage/ipc.h"
 #include "storage/lock.h"
 #include "storage/proc.h"
 #include "utils/timeout.h"
@@ -44,7 +45,8 @@ static volatile sig_atomic_t cancelled;
 static void
 look(void)
 {
-	const LOCK *lock = *(LOCK *volatile *) &MyProc->waitLock;
+	/* After a FATAL error the timer runs on, until the process has no MyProc any more. */
+	const LOCK *lock = proc_exit_inprogress ? NULL : *(LOCK *volatile *) &MyProc->waitLock;
 
 	/* Whoever extends a table waits for nobody. */
 	if (cancelled || lock == NULL || lock->tag.locktag_type == LOCKTAG_RELATION_EXTEND)
