@@ -26,6 +26,20 @@ PLAUSIBLE_BY_NAME = {
     "table": ["orders", "parted"], "source": ["old_events", "exported"], "key": ["orders_code_key"],
     "role": ["eventloom_reader"], "from_offset": ["0"], "token": [None, "1"], "exclude": ["{code}"],
     "lease": ["30 s"], "shards": ["2"], "statement": ["SELECT"],
+    "start": ["beginning", "now"], "continue_from": [None, None, "1"], "tables": [None, "{parted}"],
+    "run_as": [None, "eventloom_reader"], "on_error": ["pause", "park"],
+    "due_at": ["2001-01-01", "3001-01-01"],
+}
+
+# Where a routine would seldom get past its checks with the above.
+PLAUSIBLE_BY_ROUTINE = {
+    "claim_events": {"name": ["couriers"]},
+    "_claim_events_among": {"name": ["couriers"], "tenants": ["{acme}", "{globex,rival}"]},
+    "ack_events": {"name": ["couriers"], "token": ["1"]},
+    "nack_event": {"name": ["couriers"], "token": ["1"]},
+    "retry_parked": {"name": ["parking", "couriers"]},
+    "skip_parked": {"name": ["parking"]},
+    "rebuild_projection": {"name": ["copy"]},
 }
 
 PLAUSIBLE_BY_TYPE = {
@@ -35,6 +49,7 @@ PLAUSIBLE_BY_TYPE = {
     "regrole": ["eventloom_reader"], "xid": ["1000"], "cstring": ["any"], "oid": ["1"],
     "eventloom.expected_version": ["any"], "uuid": ["00000000-0000-0000-0000-000000000000"],
     "eventloom.identifier": ["s"], "jsonb[]": ["{}"], "name[]": ["{id}"], "regclass[]": ["{}"],
+    "bigint[]": ["{1}", "{1,2}"],
 }
 
 TEXTS = [
@@ -66,6 +81,11 @@ HOSTILE_BY_TYPE = {
     "text[]": ["{}", "{NULL}", "{A,NULL}", "{{a,b},{c,d}}", "[-5:-4]={a,b}", "{id,tenant}",
                *(array([text]) for text in TEXTS),
                *(array(map(str, range(count))) for count in (64, 65, 1000, 1001))],
+    "bigint[]": ["{}", "{NULL}", "{1,NULL}", "{1,1}", "{{1,2},{2,1}}", "[-5:-4]={1,2}",
+                 array(whole_numbers(64)), array(["1"] * 100_000), array(["1"] * 100_001)],
+    "regclass[]": ["{}", "{NULL}", "{0}", "{4294967295}", "{orders,orders}", "{{orders},{parted}}",
+                   "[-5:-5]={orders}", "{pg_class}", "{eventloom.events}", "{parted_1}",
+                   "{counter}", "{failing}", array(['"odd ""%s name"']), array(["orders"] * 1001)],
     "interval": ["0", "-1 s", "1 us", "1 mon -30 days", "-1 mon 31 days", "178000000 years",
                  "-178000000 years", "2147483647 days", "2562047788 hours"],
     "timestamp with time zone": ["infinity", "-infinity", "4713-01-01 BC", "294276-12-31"],
@@ -112,7 +132,9 @@ def damaged(random, value):
     return ("{%s}" if is_object else "[%s]") % ",".join(members)
 
 
-def plausible(random, name, sql_type):
+def plausible(random, name, sql_type, routine=None):
+    if name in PLAUSIBLE_BY_ROUTINE.get(routine, {}):
+        return random.choice(PLAUSIBLE_BY_ROUTINE[routine][name])
     if name in DOCUMENTS:
         return json.dumps(random.choice(DOCUMENTS[name]))
     if name == "append_id":

@@ -20,23 +20,33 @@ CREATE MATERIALIZED VIEW frozen AS SELECT * FROM failing WITH NO DATA;
 CREATE TABLE old_events (position bigint, stream text, type text, data text, metadata jsonb,
                          tags text[], event_id text, recorded_at timestamptz);
 CREATE FUNCTION handle(eventloom.envelope) RETURNS void LANGUAGE sql AS '';
+CREATE TABLE model (tenant text PRIMARY KEY);
 CREATE FUNCTION fail(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS
     $$ BEGIN RAISE 'cannot handle %', e.data; END $$;
 
-SELECT eventloom.enable_multi_tenancy();
+SELECT eventloom.enable_multi_tenancy(), eventloom.protect_table('model');
 SELECT eventloom.create_tenant(t) FROM unnest('{acme, globex, resting, leaving, gone}'::text[]) t;
 SELECT eventloom.append(eventloom.set_tenant('acme'), 's', 0, 'first',
                         '[{"type": "A", "tags": ["t"]}, {"type": "B", "tags": ["t", "u"]}]');
 SELECT eventloom.save_snapshot('s', 1, '{}');
 SELECT eventloom.create_projection('outbox', 1, mode => 'external'),
-       eventloom.create_projection('copy', 1, 'public.handle'),
+       eventloom.create_projection('copy', 1, 'public.handle', tables => '{model}'),
+       eventloom.create_projection('parking', 1, 'public.fail', on_error => 'park'),
+       eventloom.create_projection('couriers', 1, mode => 'group'),
        eventloom.create_projection('stuck', 1, 'public.fail'),
        eventloom.create_projection('inline', 1, 'public.handle', 'inline');
 SELECT eventloom.save_checkpoint('outbox', 1, 0, 0);
+SELECT eventloom.claim_events('couriers', 1, lease => '1 day');
+SELECT eventloom.append('unclaimed', 0, NULL, '{"type": "C"}');
+SELECT eventloom.schedule_append('orders_code_key', '3001-01-01', 's', 'any', '{"type": "A"}');
 SELECT eventloom.suspend_tenant(t) FROM unnest('{resting, leaving, gone}'::text[]) t;
 SELECT eventloom.decide_retention(t, 'delete', 'left') FROM unnest('{leaving, gone}'::text[]) t;
 CREATE TABLE exported (record jsonb);
 """
+
+# A token is a time, which no list of arguments could have. There must be a single claim.
+MAKE_TOKEN_ONE = """UPDATE eventloom.group_claims SET token = 1;
+                    UPDATE eventloom.group_states SET claims = '{1}'"""
 
 # The routines that a role can call, internal ones too, and if asked for all public ones.
 ROUTINES = """
@@ -82,7 +92,8 @@ class Routine:
             del arguments[len(arguments) - self.defaults:]
         return self.call(arguments), [
             random.choice(choices[name]) if name in choices
-            else bad_values.plausible(random, name, sql_type) for name, sql_type in arguments]
+            else bad_values.plausible(random, name, sql_type, self.name)
+            for name, sql_type in arguments]
 
 
 def all_routines(db, schema="eventloom"):
@@ -102,12 +113,13 @@ def furnish(db):
     owner = db.create_role("eventloom_writer", "eventloom_service", "eventloom_admin")
     db.execute("GRANT CREATE ON SCHEMA public TO eventloom_reader")
     db.execute(SETUP, user=owner)
+    db.execute(MAKE_TOKEN_ONE)
     db.execute("CALL eventloom.delete_tenant('gone')", user=owner)
     run_projections(db)
     return owner
 
 
 def run_projections(db):
-    """The projection `stuck` pauses at each tenant's first event."""
+    """The projection `stuck` pauses at each tenant's first event, and `parking` parks it."""
     with db.connect(options="-c eventloom.projection_attempts=1") as conn:
         conn.execute("CALL eventloom.run_projections()")

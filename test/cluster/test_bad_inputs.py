@@ -73,7 +73,8 @@ class Fuzzer:
             if n in bad:
                 yield name, sql_type, bad_values.hostile(self.random, name, sql_type)
             elif n < count - routine.defaults or self.random.random() < 0.5:
-                yield name, sql_type, bad_values.plausible(self.random, name, sql_type)
+                yield name, sql_type, bad_values.plausible(self.random, name, sql_type,
+                                                           routine.name)
 
     def call(self, routine):
         arguments = list(self.arguments(routine))
@@ -101,7 +102,7 @@ class Fuzzer:
     def call_function(self, routine, query, values):
         """A wait is cut short. The timeout is set and lifted in one round trip with the call."""
         with self.conn.transaction():
-            if "timeout" not in routine.names:
+            if not {"timeout", "wait"} & set(routine.names):
                 self.conn.execute(query, values, prepare=False)
                 return
             psycopg.ClientCursor(self.conn).execute(
@@ -140,7 +141,8 @@ def test_bad_inputs_are_refused_in_an_orderly_way(db, soak, report):
     assert set(fuzzer.outcomes) == {routine.name for routine in fuzzer.routines}
     assert totals["42883"] < totals.total() / 50, "the calls should reach the routines"
     assert totals.total() / 10 < totals["ok"] < totals.total() * 0.9
-    assert fuzzer.outcomes["append_on_commit"]["ok"]
+    for name in ("append_on_commit", "claim_events", "ack_events", "nack_event", "schedule_append"):
+        assert fuzzer.outcomes[name]["ok"], name
     assert fuzzer.endings["ok"] > fuzzer.endings.total() / 2
     if soak:
         assert fuzzer.hostile_calls >= 100_000

@@ -28,6 +28,9 @@ FROM generate_series(1, 200);
 SELECT eventloom.save_snapshot(stream, 1, '"secret"') FROM unnest('{s, new}'::text[]) stream;
 SELECT eventloom.close_stream('new', 1);
 SELECT eventloom.save_checkpoint('outbox', 1, 0, 2);
+SELECT eventloom.schedule_append(key, due_at, stream, 'any', '{"type": "A", "data": "secret"}')
+FROM (VALUES ('orders_code_key', timestamptz '3001-01-01', 's'), ('secret', '2001-01-01', 'new')) v
+     (key, due_at, stream);
 INSERT INTO orders VALUES ('rival', 1, 'secret');
 CREATE TABLE rival_history AS SELECT 1 AS position, 'secret' AS stream, 'A' AS type, '1' AS data;
 SELECT eventloom.import_events('rival', 'rival_history');
@@ -73,9 +76,9 @@ END $do$
 
 QUEUE = """SELECT eventloom.append_on_commit('new', %s, 'theirs', '{"type": "A"}')"""
 
-# Clocks, random ids and the harness's serial numbers.
+# Clocks, tokens, random ids and the harness's serial numbers.
 VARYING = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.+]+|datetime\.datetime\(.*?\)\)|role_\d+"
-                     r"|[0-9a-f]{8}-[-0-9a-f]{27}|'checksum': '-?\d+'")
+                     r"|[0-9a-f]{8}-[-0-9a-f]{27}|'checksum': '-?\d+'|\b\d{15,16}\b")
 
 
 def answer(conn, query, values=None, prepare=False):
@@ -138,12 +141,16 @@ def add_rival(db):
 
 
 def work_for_rival(db):
-    """One of its projections fails, and a consumer claims it."""
+    """Projections and a timer fail, and consumers claim it."""
     run_projections(db)
     role = db.create_role("eventloom_reader")
     db.execute("SELECT eventloom.grant_tenant('rival', %s)", [role])
     assert db.value("SELECT tenant FROM eventloom.claim_tenant('outbox', 1, '1 hour')",
                     user=role) == "rival"
+    assert db.value("SELECT min(tenant) FROM eventloom.claim_events('couriers', 1, 2, '1 hour')",
+                    user=role) == "rival"
+    for view in ("failed_timers", "pending_timers", "parked_events"):
+        assert db.execute(f"SELECT 1 FROM eventloom.{view}", user=role)
 
 
 def suspend_rival(db):
@@ -175,7 +182,9 @@ def test_statistics_and_plans_show_no_value_of_another_tenant(db, acme):
         assert not re.search("secret|rival", answer(acme, query))
 
     for source in ("eventloom.events", "eventloom.event_tags", "eventloom.snapshots", "orders",
-                   "eventloom.checkpoints", "eventloom.projection_status", "eventloom.read_log()"):
+                   "eventloom.checkpoints", "eventloom.projection_status", "eventloom.read_log()",
+                   "eventloom.pending_timers", "eventloom.failed_timers",
+                   "eventloom.parked_events"):
         plan = answer(acme, f"EXPLAIN (ANALYZE, VERBOSE, SETTINGS) SELECT * FROM {source}")
         assert "Execution Time" in plan and not re.search("secret|rival", plan)
 
@@ -183,10 +192,12 @@ def test_statistics_and_plans_show_no_value_of_another_tenant(db, acme):
 @pytest.mark.parametrize("scan", ["enable_seqscan", "enable_indexscan"])
 @pytest.mark.parametrize("table, column", [
     ("events", "stream"), ("event_tags", "tag"), ("snapshots", "tenant"),
-    ("checkpoints", "tenant")])
+    ("checkpoints", "tenant"), ("pending_timers", "tenant"), ("parked_events", "tenant")])
 def test_a_callers_operator_never_meets_another_tenants_value(db, acme, table, column, scan):
     """It is cheaper than the policy, and its estimator would try it on the statistics."""
-    db.execute(f"{RIVAL}; ANALYZE")
+    db.execute(RIVAL)
+    run_projections(db)
+    db.execute("ANALYZE")
     acme.execute(f"""
         CREATE FUNCTION tell(a text, b text) RETURNS boolean LANGUAGE plpgsql STABLE COST 0.0001
             AS $$ BEGIN RAISE NOTICE 'met %', a; RETURN true; END $$;
@@ -220,7 +231,7 @@ def test_the_documented_limits_are_real(db, acme):
         eventloom.set_tenant('acme'), 's' || n, 0, NULL, '{"type": "A"}'); ANALYZE""")
     total = db.value("SELECT count(*) FROM eventloom.events")
     acme.execute("SET enable_indexscan = off; SET enable_bitmapscan = off")
-    assert plan("true")["Rows Removed by Filter"] == total - 202
+    assert plan("true")["Rows Removed by Filter"] == total - 203
     assert plan("stream = 'secret'")["Plan Rows"] > 10 * plan("stream = 'absent'")["Plan Rows"]
     assert acme.execute("SELECT reltuples FROM pg_class WHERE oid = 'eventloom.events'::regclass"
                         ).fetchone() == (total,)
