@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 from harness import Server
@@ -21,6 +22,10 @@ SETTINGS: dict[str, Any] = {
     "checkpoint_timeout": "1h",
     "dynamic_shared_memory_type": "posix",
 }
+
+
+def processor_seconds(pids: list[int]) -> float:
+    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,20 @@
 """run_projections builds a protected read model with one upsert an event.
 
-The bare loop is PL/pgSQL over read_log, in one transaction, with the same handler and role.
+The bare loop is PL/pgSQL over read_log, in one transaction, with the same handler and role. The
+array handler builds the same table with one upsert for each stream in its batch.
 """
 
 import time
 from functools import partial
 from typing import Iterator
 
-from harness import HarnessError
-
 from ..figures import Figure, at_least
+from ..read_model import check_read_model, install_read_model
 from ..session import Bench
 from ..stores import Eventloom
 from ..workloads import filled
 
-READ_MODEL = """
-    CREATE TABLE totals (tenant text, stream text, quantity bigint, PRIMARY KEY (tenant, stream));
-    SELECT eventloom.protect_table('totals');
-    GRANT ALL ON totals TO PUBLIC;
-    CREATE FUNCTION add_up(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS $$
-    BEGIN
-        INSERT INTO totals VALUES (e.tenant, e.stream, (e.data ->> 'quantity')::int)
-        ON CONFLICT (tenant, stream) DO UPDATE SET quantity = totals.quantity + excluded.quantity;
-    END $$"""
-
-RUNNER, LOOP = "run_projections", "bare loop"
+RUNNER, LOOP, ARRAYS = "run_projections", "bare loop", "array handler"
 STATEMENTS = {
     RUNNER: "CALL eventloom.run_projections()",
     LOOP: """DO $$
@@ -38,15 +28,14 @@ STATEMENTS = {
 }
 
 
-def trial(template: Eventloom, role: str, statement: str) -> float:
+def trial(template: Eventloom, role: str, handler: str, statement: str) -> float:
     store = template.clone()
     conn = store.database.connect(role)
+    conn.execute("SELECT eventloom.create_projection('totals', 1, %s)", [handler])
     start = time.perf_counter()
     conn.execute(statement)
     seconds = time.perf_counter() - start
-    if not store.database.value("""SELECT (SELECT sum(quantity) FROM totals)
-            = sum((data ->> 'quantity')::int) FROM eventloom.events"""):
-        raise HarnessError("the read model differs from the log")
+    check_read_model(store)
     events = store.count()
     store.database.drop()
     return events / seconds
@@ -54,11 +43,14 @@ def trial(template: Eventloom, role: str, statement: str) -> float:
 
 def run(bench: Bench) -> Iterator[Figure]:
     store = filled(bench, Eventloom, bench.scaled(200_000, minimum=1000), batch=4)
-    role = store.database.create_role("eventloom_admin", "eventloom_reader", "eventloom_service")
-    store.database.execute(READ_MODEL)
-    store.database.execute("SELECT eventloom.create_projection('totals', 1, 'add_up')", user=role)
-    yield Figure("Projection catch-up", "events/s",
-                 bench.interleave({name: partial(trial, store, role, statement)
-                                   for name, statement in STATEMENTS.items()}),
-                 [at_least(0.7, LOOP)])
+    role = install_read_model(store)
+    rates = bench.interleave({
+        RUNNER: partial(trial, store, role, "add_up", STATEMENTS[RUNNER]),
+        LOOP: partial(trial, store, role, "add_up", STATEMENTS[LOOP]),
+        ARRAYS: partial(trial, store, role, "add_up_all", STATEMENTS[RUNNER])})
     store.database.drop()
+    yield Figure("Projection catch-up", "events/s", {RUNNER: rates[RUNNER], LOOP: rates[LOOP]},
+                 [at_least(0.7, LOOP)])
+    yield Figure("Catch-up by arrays", "events/s",
+                 {ARRAYS: rates[ARRAYS], "per-event handler": rates[RUNNER]},
+                 [at_least(3, "per-event handler")])

@@ -3,13 +3,12 @@ tenants. It is read from /proc over 10 s a repeat.
 """
 
 import time
-from pathlib import Path
 from typing import Iterator
 
 from harness import HarnessError, Server, wait_until
 
 from ..figures import Figure, at_most
-from ..session import SETTINGS, Bench
+from ..session import SETTINGS, Bench, processor_seconds
 
 SETUP = """
     SELECT eventloom.enable_multi_tenancy();
@@ -21,10 +20,6 @@ SETUP = """
 CAUGHT_UP = """SELECT FROM eventloom.checkpoints, pg_sleep(0.5)
                WHERE tenant_offset = 1 HAVING count(*) = %s"""
 PROCESSES = "SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'eventloom%' ORDER BY 1"
-
-
-def processor_seconds(pids: list[int]) -> float:
-    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
 
 
 def run(bench: Bench) -> Iterator[Figure]:
