@@ -5,12 +5,11 @@
 #include "postgres.h"
 
 #include "access/table.h"
-#include "miscadmin.h"
-#include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 #include "utils/varlena.h"
 
+#include "projections/consumer_roles.h"
 #include "projections/projections.h"
 #include "store/cursor.h"
 
@@ -148,11 +147,7 @@ projections_require_consumer(ProjectionMode mode, const text *name, int32 versio
 								 : projection->mode == PROJECTION_EXTERNAL
 									 ? "Only save_checkpoint() moves its checkpoint."
 									 : "Only its handler moves its checkpoint.")));
-	if (OidIsValid(projection->owner) && !has_privs_of_role(GetUserId(), projection->owner))
-		ereport(ERROR,
-				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				 errmsg("only members of role \"%s\" may consume projection \"%.*s\" version %d",
-						GetUserNameFromId(projection->owner, false), NAME_FORMAT(name), version)));
+	consumer_roles_require(projection);
 	return projection;
 }
 

@@ -2,8 +2,8 @@
 -- they decide where the credentials are sent, and what runs with them.
 
 SELECT eventloom._set_privileges('eventloom_router', pg_catalog.jsonb_build_object(
-    'eventloom_reader', '{eventloom_router, locate, claim_tenant}'
-        || ARRAY(SELECT name FROM eventloom_router._data_functions WHERE routing IN ('read', 'checkpoint')),
+    'eventloom_reader', '{eventloom_router, locate}'
+        || ARRAY(SELECT name FROM eventloom_router._data_functions WHERE routing IN ('read', 'checkpoint', 'claim', 'group_claim')),
 
     'eventloom_writer', ARRAY(SELECT name FROM eventloom_router._data_functions WHERE routing IN ('write', 'refused')),
 

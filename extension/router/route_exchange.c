@@ -115,10 +115,11 @@ keep_error(Exchange *exchange, const PGresult *error)
 		return;
 	}
 	exchange->failure = palloc(sizeof(Failure));
-	*exchange->failure = (Failure){MAKE_SQLSTATE(code[0], code[1], code[2], code[3], code[4]),
-								   error_field(error, PG_DIAG_MESSAGE_PRIMARY),
-								   error_field(error, PG_DIAG_MESSAGE_DETAIL),
-								   error_field(error, PG_DIAG_MESSAGE_HINT)};
+	*exchange->failure = (Failure){
+		MAKE_SQLSTATE(code[0], code[1], code[2], code[3], code[4]),
+		error_field(error, PG_DIAG_MESSAGE_PRIMARY), error_field(error, PG_DIAG_MESSAGE_DETAIL),
+		error_field(error, PG_DIAG_MESSAGE_HINT),
+		.in_query = error_field(error, PG_DIAG_STATEMENT_POSITION) != NULL};
 }
 
 /* Ends the transaction that has been queued, and keeps the rows of its last statement. */

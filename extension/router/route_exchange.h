@@ -26,7 +26,8 @@ typedef struct Failure
 	const char *hint;
 	bool unreachable; /* then the message may name the host, which callers are not to learn */
 	bool timed_out;
-	bool sent; /* if not, the request has certainly done nothing */
+	bool in_query; /* the error points at the request's own text, not at code that it ran */
+	bool sent;	   /* if not, the request has certainly done nothing */
 } Failure;
 
 /*

@@ -19,6 +19,7 @@
 #include "utils/timestamp.h"
 
 #include "base/compat.h"
+#include "projections/consumer_roles.h"
 #include "router/route_function.h"
 
 typedef struct Column
@@ -48,19 +49,31 @@ describe_column(Column *column, Oid type)
 	fmgr_info_cxt(receive, &column->receive, TopMemoryContext);
 }
 
-/* Scope and metadata are set in the argument, because that is sure to come before the call. */
+/* What sets the value of such an argument; NULL if it is an ordinary one. */
+static char *
+setting_expression(const char *name, int position)
+{
+	if (strcmp(name, METADATA_ARGUMENT) == 0)
+		return psprintf("eventloom.set_metadata($%d::pg_catalog.text::pg_catalog.jsonb)",
+						position + 1);
+	if (strcmp(name, ROLES_ARGUMENT) == 0)
+		return psprintf("pg_catalog.set_config('" CALLER_ROLES_SETTING "', $%d, true)",
+						position + 1);
+	return NULL;
+}
+
+/* Scope and settings are set in an argument, because that is sure to come before the call. */
 static char *
 argument_expression(int count, char *const *names, const Oid *types, int position)
 {
 	char *value = psprintf("$%d::%s", position + 1, format_type_be_qualified(types[position]));
+	char *setting = setting_expression(names[count - 1], count - 1);
 
-	if (strcmp(names[position], "tenant") != 0)
-		return value;
-	if (strcmp(names[count - 1], METADATA_ARGUMENT) != 0)
-		return psprintf("eventloom.set_tenant(%s)", value);
-	return psprintf("CASE WHEN eventloom.set_metadata($%d::pg_catalog.text::pg_catalog.jsonb) "
-					"IS NOT NULL THEN eventloom.set_tenant(%s) END",
-					count, value);
+	if (strcmp(names[position], "tenant") == 0)
+		value = psprintf("eventloom.set_tenant(%s)", value);
+	if (position == 0 && setting != NULL)
+		value = psprintf("CASE WHEN %s IS NOT NULL THEN %s END", setting, value);
+	return value;
 }
 
 RemoteFunction *
@@ -98,7 +111,7 @@ route_function_describe(const char *name, int count, char *const *names, const O
 
 		getTypeBinaryOutputInfo(types[i], &send, &varlena);
 		fmgr_info_cxt(send, &function->send[i], TopMemoryContext);
-		if (strcmp(names[i], METADATA_ARGUMENT) != 0)
+		if (setting_expression(names[i], i) == NULL)
 			appendStringInfo(&query, "%s%s => %s", i == 0 ? "" : ", ", quote_identifier(names[i]),
 							 argument_expression(count, names, types, i));
 	}
@@ -203,6 +216,15 @@ decode_rows(void *state)
 	MemoryContextDelete(row_memory);
 }
 
+static void
+blame_version(Failure *failure)
+{
+	failure->sqlstate = ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+	failure->detail = psprintf("That database said: %s.", failure->message);
+	failure->message = "this routed call needs eventloom 0.2.0 or later in the tenant's database";
+	failure->hint = "Run ALTER EXTENSION eventloom UPDATE there.";
+}
+
 Failure *
 route_function_call(RemoteFunction *function, const char *cluster, const Argument *arguments,
 					long milliseconds, RowCallback callback, void *state)
@@ -218,6 +240,8 @@ route_function_call(RemoteFunction *function, const char *cluster, const Argumen
 	failure = route_exchange(cluster, &call.request,
 							 TimestampTzPlusMilliseconds(GetCurrentTimestamp(), milliseconds),
 							 &call.rows);
+	if (failure != NULL && failure->sqlstate == ERRCODE_UNDEFINED_FUNCTION && failure->in_query)
+		blame_version(failure);
 	if (failure != NULL)
 		return failure;
 

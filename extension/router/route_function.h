@@ -12,8 +12,9 @@
 
 #define MAX_ROUTED_ARGUMENTS 16
 
-/* The name of a last argument that is no argument there, but the text for set_metadata. */
-#define METADATA_ARGUMENT ""
+/* Names of a last argument that is no argument there, but a setting of the transaction. */
+#define METADATA_ARGUMENT "$metadata" /* the text for set_metadata */
+#define ROLES_ARGUMENT "$roles"		  /* what consumer_roles_of_caller returns */
 
 typedef struct RemoteFunction RemoteFunction;
 

@@ -18,6 +18,7 @@
 
 #include "base/call.h"
 #include "log/metadata.h"
+#include "projections/consumer_roles.h"
 #include "projections/wait.h"
 #include "router/route.h"
 #include "tenancy/caller.h"
@@ -29,7 +30,7 @@ PG_FUNCTION_INFO_V1(eventloom_route_append);
 PG_FUNCTION_INFO_V1(eventloom_route_refused);
 PG_FUNCTION_INFO_V1(eventloom_route_retired);
 
-/* The tenant and the transaction's metadata may be passed on as well. */
+/* The tenant may be passed on as well, and the transaction's metadata or the caller's roles. */
 #define MAX_ARGUMENTS (MAX_ROUTED_ARGUMENTS - 2)
 
 /* What is known of a routed function. Its arguments are recognized by their names. */
@@ -39,12 +40,12 @@ typedef struct Proxy
 	Oid types[MAX_ARGUMENTS];
 	int tenant_position;
 	int timeout_position;		   /* -1 unless it waits on purpose */
-	RemoteFunction *remote;		   /* takes the tenant, then the others */
+	RemoteFunction *remote;		   /* takes the tenant, the others, and a consumer's roles */
 	RemoteFunction *with_metadata; /* and last the metadata; NULL unless it appends */
 } Proxy;
 
 static Proxy
-describe_function(Oid function)
+describe_function(Oid function, bool consumes)
 {
 	HeapTuple definition = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
 	Proxy proxy = {function, .tenant_position = NO_TENANT_ARGUMENT, .timeout_position = -1};
@@ -52,6 +53,9 @@ describe_function(Oid function)
 	char *passed_names[MAX_ROUTED_ARGUMENTS] = {"tenant"};
 	Oid passed_types[MAX_ROUTED_ARGUMENTS] = {TEXTOID};
 	int passed = 1;
+	bool appends = get_func_rettype(function) ==
+				   GetSysCacheOid2(TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("append_result"),
+								   ObjectIdGetDatum(get_namespace_oid("eventloom", false)));
 	Oid *types;
 	char **names;
 	char *modes;
@@ -65,6 +69,7 @@ describe_function(Oid function)
 	for (int i = 0; i < count; i++)
 	{
 		proxy.types[i] = types[i];
+		appends |= strcmp(names[i], "events") == 0;
 		if (strcmp(names[i], "timeout") == 0)
 			proxy.timeout_position = i;
 		if (strcmp(names[i], "tenant") == 0)
@@ -75,11 +80,14 @@ describe_function(Oid function)
 			passed_types[passed++] = types[i] == ANYCOMPATIBLEOID ? TEXTOID : types[i];
 		}
 	}
+	if (consumes)
+	{
+		passed_names[passed] = ROLES_ARGUMENT;
+		passed_types[passed++] = TEXTOID;
+	}
 	proxy.remote = route_function_describe(get_func_name(function), passed, passed_names,
 										   passed_types, function);
-	if (get_func_rettype(function) ==
-		GetSysCacheOid2(TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("append_result"),
-						ObjectIdGetDatum(get_namespace_oid("eventloom", false))))
+	if (appends && !consumes)
 	{
 		passed_names[passed] = METADATA_ARGUMENT;
 		passed_types[passed++] = TEXTOID;
@@ -90,7 +98,7 @@ describe_function(Oid function)
 }
 
 static Proxy *
-find_proxy(Oid function)
+find_proxy(Oid function, bool consumes)
 {
 	static HTAB *proxies;
 	Proxy described;
@@ -104,7 +112,7 @@ find_proxy(Oid function)
 	if (proxy != NULL)
 		return proxy;
 
-	described = describe_function(function);
+	described = describe_function(function, consumes);
 	proxy = hash_search(proxies, &function, HASH_ENTER, NULL);
 	*proxy = described;
 	return proxy;
@@ -129,10 +137,10 @@ keep_scalar(void *state, Datum *values, bool *nulls)
 }
 
 static Datum
-route(FunctionCallInfo fcinfo, Access access)
+route(FunctionCallInfo fcinfo, Access access, bool consumes)
 {
 	Argument arguments[MAX_ROUTED_ARGUMENTS];
-	Proxy *proxy = find_proxy(fcinfo->flinfo->fn_oid);
+	Proxy *proxy = find_proxy(fcinfo->flinfo->fn_oid, consumes);
 	RemoteFunction *remote = proxy->remote;
 	Scalar result = {.null = true};
 	long wait = 0;
@@ -153,7 +161,9 @@ route(FunctionCallInfo fcinfo, Access access)
 		else if (i != proxy->tenant_position)
 			arguments[count++] = (Argument){proxy->types[i], PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
 	}
-	if (proxy->with_metadata != NULL && metadata_current()[0] != '\0')
+	if (consumes)
+		arguments[count] = TEXT_ARGUMENT(consumer_roles_of_caller());
+	else if (proxy->with_metadata != NULL && metadata_current()[0] != '\0')
 	{
 		remote = proxy->with_metadata;
 		arguments[count] = TEXT_ARGUMENT(cstring_to_text(metadata_current()));
@@ -173,21 +183,21 @@ route(FunctionCallInfo fcinfo, Access access)
 Datum
 eventloom_route_read(PG_FUNCTION_ARGS)
 {
-	return route(fcinfo, ACCESS_READ);
+	return route(fcinfo, ACCESS_READ, false);
 }
 
 Datum
 eventloom_route_checkpoint(PG_FUNCTION_ARGS)
 {
 	route_require_own_transaction();
-	return route(fcinfo, ACCESS_READ);
+	return route(fcinfo, ACCESS_READ, true);
 }
 
 Datum
 eventloom_route_write(PG_FUNCTION_ARGS)
 {
 	route_require_own_transaction();
-	return route(fcinfo, ACCESS_WRITE);
+	return route(fcinfo, ACCESS_WRITE, false);
 }
 
 /* The schema of 0.1.0 names this entry point. */

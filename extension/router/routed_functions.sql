@@ -22,9 +22,9 @@ $$;
 
 -- The databases with tenants that are granted to a role; or all if that is NULL; or only one. For route_claims.c.
 CREATE OR REPLACE FUNCTION eventloom_router._claim_routes(role oid, only_tenant text)
-    RETURNS TABLE (cluster text, server text, timeout_seconds integer, tenants text[])
+    RETURNS TABLE (cluster text, server text, timeout_seconds integer, pooled boolean, tenants text[])
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT eventloom_router._cluster(d.database), s.server, s.timeout_seconds, array_agg(p.tenant)
+    SELECT eventloom_router._cluster(d.database), s.server, s.timeout_seconds, s.pooler IS NOT NULL, array_agg(p.tenant)
     FROM eventloom_router.placements p
     JOIN eventloom_router.databases d USING (database)
     JOIN eventloom_router.servers s USING (server)
@@ -35,17 +35,18 @@ CREATE OR REPLACE FUNCTION eventloom_router._claim_routes(role oid, only_tenant 
     GROUP BY d.database, s.server
 $$;
 
--- Every function that a reader or a writer may call, and how it is routed. A "checkpoint" is a write that
--- readers may make, and so is a "claim", which has no tenant to go by. A "refused" function only
+-- Every function that a reader or a writer may call, and how it is routed. A "checkpoint" is a consumer's write, which
+-- readers may make. So are the two claims, which have no tenant to go by. A "refused" function only
 -- says why it is not routed, and a "local" one would have no routed form.
 CREATE OR REPLACE VIEW eventloom_router._data_functions (name, routing) WITH (security_invoker) AS
 SELECT unnest(f.names), f.routing
 FROM (VALUES
-    ('write', '{append, append_many, append_if, close_stream, save_snapshot}'::name[]),
-    ('checkpoint', '{save_checkpoint, release_claim}'),
+    ('write', '{append, append_many, append_if, close_stream, save_snapshot, schedule_append, cancel_scheduled}'::name[]),
+    ('checkpoint', '{save_checkpoint, release_claim, ack_events, nack_event}'),
     ('read', '{read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, load_stream,
                imported_offset, checkpoint, wait_for_events, wait_for_projection}'),
     ('claim', '{claim_tenant}'),
+    ('group_claim', '{claim_events}'),
     ('refused', '{append_on_commit}')) f (routing, names);
 
 -- Makes the routed form of each.
@@ -66,7 +67,10 @@ BEGIN
         WHERE f.routing <> 'local'
     LOOP
         -- 0.1.0 had an inner function behind each of these, which users' grants may name.
-        IF routed.proname NOT IN ('claim_tenant', 'release_claim', 'read_append', 'append_on_commit') THEN
+        IF routed.proname = ANY ('{
+            append, append_many, append_if, close_stream, save_snapshot, save_checkpoint, read_stream, read_log, read_query,
+            stream_version, head_offset, list_streams, load_stream, imported_offset, checkpoint, wait_for_events, wait_for_projection
+        }') THEN
             EXECUTE format('CREATE OR REPLACE FUNCTION eventloom_router.%I(text, text%s) RETURNS %s LANGUAGE c AS %L, %L',
                 '_' || routed.proname, routed.other_types, routed.result, 'MODULE_PATHNAME', 'eventloom_route_retired');
         END IF;
@@ -75,8 +79,9 @@ BEGIN
             'MODULE_PATHNAME', 'eventloom_route_' || routed.routing);
         EXECUTE format('COMMENT ON FUNCTION eventloom_router.%I(%s) IS %L',
             routed.proname, routed.identity,
-            CASE routed.routing WHEN 'claim' THEN 'Over all databases: ' WHEN 'refused' THEN 'Not through the router: '
-                                ELSE 'In the tenant''s database: ' END || routed.description);
+            CASE WHEN routed.routing IN ('claim', 'group_claim') THEN 'Over all databases: '
+                 WHEN routed.routing = 'refused' THEN 'Not through the router: '
+                 ELSE 'In the tenant''s database: ' END || routed.description);
     END LOOP;
 END
 $$;

@@ -38,5 +38,8 @@ BEGIN
     IF NOT (pg_has_role(role, 'eventloom_writer', 'USAGE') AND pg_has_role(role, 'eventloom_service', 'USAGE')) THEN
         EXECUTE format('GRANT eventloom_writer, eventloom_service TO %I', role);
     END IF;
+    IF NOT has_parameter_privilege(role, 'eventloom_router.caller_roles', 'SET') THEN
+        EXECUTE format('GRANT SET ON PARAMETER eventloom_router.caller_roles TO %I', role);
+    END IF;
 END
 $$;

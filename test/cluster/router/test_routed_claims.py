@@ -9,6 +9,7 @@ import pytest
 from harness import raises_sqlstate
 
 from .calls import append, notices
+from .groups import worker
 
 pytestmark = pytest.mark.slow
 
@@ -28,14 +29,6 @@ def shard(fleet):
         with fleet.client(tenant) as conn:
             append(conn)
     return made
-
-
-def worker(fleet, *tenants):
-    """A reader that is granted these tenants; or else one that may use all."""
-    role = fleet.router.create_role("eventloom_reader", *([] if tenants else ["eventloom_service"]))
-    for tenant in tenants:
-        fleet.admin.execute("SELECT eventloom.grant_tenant(%s, %s)", [tenant, role])
-    return fleet.router.connect(role)
 
 
 def claim(conn, lease="1 h"):
