@@ -1,7 +1,9 @@
 /*
  * selection.c
- *		Chooses the events of a claim: first from the lanes, merged by offset, and then from the
- *log.
+ *		Chooses the events of a claim: first from the lanes, and then from the rest of the log.
+ *
+ * While the lanes' events lie close together, reading that part of the log again is
+ * cheapest. Where they do not, each stream is looked up, and the lanes are merged.
  */
 #include "postgres.h"
 
@@ -16,6 +18,9 @@
 #include "store/envelope.h"
 #include "store/event_reader.h"
 
+/* What a look-up in a stream costs, in events of the log that are passed over. */
+#define LOOK_UP_COST 16
+
 typedef struct Choice
 {
 	Selection *selection;
@@ -23,6 +28,8 @@ typedef struct Choice
 	EventReader *reader;
 	Held *held;
 	Barrier barrier;
+	List *free_lanes;
+	bool is_full;
 } Choice;
 
 static void
@@ -78,11 +85,11 @@ oldest_first(Datum a, Datum b, void *argument)
 	return (offset_of(a) < offset_of(b)) - (offset_of(a) > offset_of(b));
 }
 
-static binaryheap *
-free_lanes(Choice *choice)
+/* Returns the lowest offset of those that the claim may take. */
+static int64
+find_free_lanes(Choice *choice)
 {
-	binaryheap *heap =
-		binaryheap_allocate(list_length(choice->state->lanes) + 1, oldest_first, NULL);
+	int64 lowest = PG_INT64_MAX;
 	ListCell *cell;
 
 	foreach(cell, choice->state->lanes)
@@ -91,47 +98,102 @@ free_lanes(Choice *choice)
 
 		if (stream->in_flight)
 			continue;
-		if (held_has(choice->held, stream->lane.stream, PG_INT64_MAX - 1))
-			stream->has_lane = false;
-		else
-			binaryheap_add_unordered(heap, PointerGetDatum(stream));
+		stream->has_lane = !held_has(choice->held, stream->lane.stream, PG_INT64_MAX - 1);
+		if (!stream->has_lane)
+			continue;
+		choice->free_lanes = lappend(choice->free_lanes, stream);
+		lowest = Min(lowest, stream->lane.tenant_offset);
 	}
-	binaryheap_build(heap);
-	return heap;
+	return lowest;
 }
 
-/* Returns whether the claim has room for more. */
+/* Takes a lane's next event. False if it has to be left for another claim. */
 static bool
-choose_from_lanes(Choice *choice)
+choose_from_lane(Choice *choice, Mark *lane, const Event *event)
 {
 	Selection *selection = choice->selection;
-	binaryheap *heap = free_lanes(choice);
-	bool is_full = selection->most == 0;
+	int32 attempts = event->stream_version == lane->stream_version ? lane->attempts : 0;
 
-	while (!is_full && !binaryheap_empty(heap))
+	/* It comes alone, so that an event that kills its worker has no others parked with it. */
+	bool is_last_attempt = attempts > 0 && attempts + 1 >= attempts_allowed;
+
+	choice->is_full =
+		selection->count == selection->most || (is_last_attempt && selection->count > 0);
+	if (choice->is_full)
+		return false;
+	choose(choice, event, lane->stream, attempts + 1);
+	choice->is_full = is_last_attempt || selection->count == selection->most;
+	*lane = (Mark){lane->stream, event->stream_version + 1, event->tenant_offset + 1};
+	return true;
+}
+
+/* Returns the offset before which the free lanes have no events left. */
+static int64
+read_again(Choice *choice, int64 from_offset)
+{
+	GroupState *state = choice->state;
+	int64 misses = 0;
+	const Event *event;
+
+	event_reader_scan_log(choice->reader, from_offset, state->passed);
+	while ((event = event_reader_next(choice->reader)) != NULL)
+	{
+		Stream *stream = name_map_get(state->streams, event->stream);
+
+		if (choice->is_full || misses > LOOK_UP_COST * (choice->selection->count + INT64CONST(8)))
+			return event->tenant_offset;
+		if (stream == NULL || !stream->has_lane || stream->in_flight ||
+			event->stream_version < stream->lane.stream_version ||
+			!projections_wants(state->projection, event))
+			misses++;
+		else if (!choose_from_lane(choice, &stream->lane, event))
+			return event->tenant_offset;
+	}
+	return state->passed + 1;
+}
+
+static void
+merge_lanes(Choice *choice)
+{
+	binaryheap *heap = binaryheap_allocate(list_length(choice->free_lanes), oldest_first, NULL);
+	ListCell *cell;
+
+	foreach(cell, choice->free_lanes)
+		binaryheap_add_unordered(heap, PointerGetDatum(lfirst(cell)));
+	binaryheap_build(heap);
+	while (!choice->is_full && !binaryheap_empty(heap))
 	{
 		Stream *stream = (Stream *) DatumGetPointer(binaryheap_remove_first(heap));
-		Mark *lane = &stream->lane;
 		const Event *event = settle(choice, stream);
 
-		while (event != NULL && !is_full &&
-			   (binaryheap_empty(heap) || event->tenant_offset < offset_of(binaryheap_first(heap))))
-		{
-			/* It comes alone, so that an event that kills its worker has no others parked with it.
-			 */
-			bool is_last_attempt = lane->attempts > 0 && lane->attempts + 1 >= attempts_allowed;
-
-			if (is_last_attempt && selection->count > 0)
-				return false;
-			choose(choice, event, lane->stream, lane->attempts + 1);
-			is_full = is_last_attempt || selection->count == selection->most;
-			*lane = (Mark){lane->stream, lane->stream_version + 1, lane->tenant_offset + 1};
-			event = settle(choice, stream);
-		}
-		if (event != NULL)
-			binaryheap_add(heap, PointerGetDatum(stream));
+		if (event == NULL)
+			continue;
+		if (binaryheap_empty(heap) || event->tenant_offset < offset_of(binaryheap_first(heap)))
+			(void) choose_from_lane(choice, &stream->lane, event);
+		binaryheap_add(heap, PointerGetDatum(stream));
 	}
-	return !is_full || (selection->most == 0 && binaryheap_empty(heap));
+}
+
+static void
+choose_from_lanes(Choice *choice)
+{
+	int64 offset = find_free_lanes(choice);
+	ListCell *cell;
+
+	if (choice->free_lanes == NIL)
+		return;
+	offset = read_again(choice, offset);
+	foreach(cell, choice->free_lanes)
+	{
+		Stream *stream = lfirst(cell);
+
+		stream->lane.tenant_offset = Max(stream->lane.tenant_offset, offset);
+		stream->has_lane = offset <= choice->state->passed;
+	}
+	if (offset > choice->state->passed)
+		choice->state->changed = true;
+	else if (!choice->is_full)
+		merge_lanes(choice);
 }
 
 /* It stops before the first event that it could take and has no room for. */
@@ -177,7 +239,8 @@ selection_make(Selection *selection, GroupState *state)
 	CommandCounterIncrement();
 	snapshot = RegisterSnapshot(GetTransactionSnapshot());
 	choice.reader = event_reader_open(state->tenant, snapshot);
-	if (choose_from_lanes(&choice))
+	choose_from_lanes(&choice);
+	if (!choice.is_full)
 		choose_from_log(&choice);
 	event_reader_close(choice.reader);
 	UnregisterSnapshot(snapshot);

@@ -39,14 +39,22 @@ CREATE OR REPLACE FUNCTION eventloom._open_events(tenant text, name text, versio
     SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
+    projection eventloom.projections;
     state eventloom.group_states;
 BEGIN
+    SELECT * INTO projection FROM eventloom.projections p WHERE (p.name, p.version) = (name, version);
     SELECT * INTO state FROM eventloom.group_states s WHERE (s.tenant, s.name, s.version) = (tenant, name, version)
     ORDER BY s.token DESC LIMIT 1;
     RETURN QUERY
-    SELECT l.stream COLLATE "default", l.stream_version, l.tenant_offset, l.attempts, false
-    FROM unnest(state.streams, state.versions, state.offsets, state.attempts) l (stream, stream_version, tenant_offset, attempts)
-    WHERE eventloom._held_from(tenant, name, version, l.stream) IS NULL
+    SELECT l.stream COLLATE "default", e.stream_version, e.tenant_offset,
+           CASE e.stream_version WHEN l.stream_version THEN l.attempts ELSE 0 END, false
+    FROM unnest(state.streams, state.versions, state.attempts) l (stream, stream_version, attempts),
+    LATERAL (SELECT e.stream_version, e.tenant_offset FROM eventloom.events e
+             WHERE (e.tenant, e.stream) = (tenant, l.stream) AND e.stream_version >= l.stream_version
+               AND (e.tenant_offset > state.passed
+                    OR coalesce(e.type = ANY (projection.types), true) AND (e.data IS NOT NULL OR NOT projection.skip_erased))
+             ORDER BY e.stream_version LIMIT 1) e
+    WHERE e.tenant_offset <= state.passed AND eventloom._held_from(tenant, name, version, l.stream) IS NULL
     UNION ALL
     SELECT e.stream COLLATE "default", e.stream_version, e.tenant_offset, e.attempts - 1, true
     FROM eventloom.group_claims c,
