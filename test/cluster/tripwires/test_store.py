@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from harness import Server, raises_sqlstate, wait_until
+from routines import MAKE_TOKEN_ONE
 
 from . import scene, wires
 from .calls import call_everything, never_succeeded
@@ -126,6 +127,22 @@ def test_the_worker(watched):
     assert Sighting("handler", "table_owner", "table_owner") in watch.require_quiet("its work")
 
 
+@pytest.mark.parametrize("runner", ["administrator", "table_owner", "postgres"])
+@pytest.mark.parametrize("statement", ["CALL eventloom.run_projections()",
+                                       "SELECT eventloom.apply_projections()"])
+def test_a_timer_is_fired_with_nobody_s_code_in_reach(watched, runner, statement):
+    """The writer schedules it. Its append runs the inline handlers, each as its own role."""
+    db, watch, _ = watched
+    with wires.connect(db, "writer") as conn:
+        conn.execute("""SELECT eventloom.schedule_append('due', '2001-01-01', 's', 'any',
+                            '{"type": "A"}', eventloom.set_tenant('acme'))""")
+    watch.require_quiet("the scheduling")
+    with wires.connect(db, runner) as conn:
+        conn.execute(statement)
+    assert run(db, "SELECT error FROM eventloom.timers") == []
+    assert Sighting("handler", "table_owner", "table_owner") in watch.require_quiet("the firing")
+
+
 def choices(role):
     """A role names only its own sources, handlers and statements, but anyone's tables."""
     me = "wires" if role == "postgres" else role
@@ -135,7 +152,10 @@ def choices(role):
                   for table in ("orders", "captured", "loose")],
         "source": [f"{me}.old_events", f"{me}.exported", "wires.backup"],
         "handler": [f"{me}.handle"],
-        "name": ["outbox", "outbox", "stuck", "stuck", "table_owner_async", "new"],
+        "name": ["outbox", "outbox", "stuck", "stuck", "table_owner_async", "table_owner_async",
+                 "couriers", "couriers", "parking", "parking", "new", "new"],
+        "continue_from": [None], "on_error": ["pause"],
+        "run_as": [None, role], "tables": [None, f"{{{me}.model}}"], "token": ["1"],
         "key": ["global"], "exclude": ["{fresh}"], "statement": ["SELECT"], "version": ["1"],
         "tenant_column": ["tenant"], "stream_prefix": ["s"],
     }
@@ -157,6 +177,16 @@ def prepare_targets(db):
             user=role)
     db.execute("SELECT eventloom.create_projection('stuck', 1, 'administrator.fail')",
                user="administrator")
+    db.execute("""SELECT eventloom.create_projection('parking', 1, 'administrator.fail',
+                                                     on_error => 'park'),
+                         eventloom.create_projection('couriers', 1, mode => 'group')""",
+               user="administrator")
+    db.execute("SELECT eventloom.alter_projection('table_owner_async', 1, "
+               "tables => '{table_owner.model}')", user="table_owner")
+    run(db, "CREATE ROLE courier LOGIN IN ROLE eventloom_reader;"
+            "SELECT eventloom.grant_tenant('acme', 'courier')")
+    run(db, "SELECT eventloom.claim_events('couriers', 1, 2, '1 day')", user="courier")
+    run(db, MAKE_TOKEN_ONE)
     with db.connect(options="-c eventloom.projection_attempts=1") as conn:
         conn.execute("CALL eventloom.run_projections()")
     for tenant in ("leaving", "going"):
