@@ -33,6 +33,9 @@ PG_FUNCTION_INFO_V1(eventloom_claim_events);
 
 #define MAX_COUNT 10000
 
+/* Beside those of projections/locks.c. */
+#define TURN_LOCK_SPACE 0x4c52
+
 /* For another claim to commit. One that takes longer is in an open transaction. */
 #define BUSY_MILLISECONDS 250
 
@@ -103,6 +106,26 @@ refresh_projection(Claiming *claiming)
 	MemoryContextSwitchTo(caller);
 }
 
+/* Claims queue for this before the checkpoint's row, where all who wait would wake at once. */
+static bool
+take_turn(const Claiming *claiming, bool wait)
+{
+	uint64 hash =
+		hash_bytes_extended((const unsigned char *) VARDATA_ANY(claiming->tenant),
+							(int) VARSIZE_ANY_EXHDR(claiming->tenant),
+							agenda_key(claiming->request.name, claiming->request.version));
+	LOCKTAG tag;
+
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (hash >> 32), (uint32) hash, TURN_LOCK_SPACE);
+	return LockAcquire(&tag, ExclusiveLock, false, !wait) != LOCKACQUIRE_NOT_AVAIL;
+}
+
+static void
+await_turn(void *claiming)
+{
+	(void) take_turn(claiming, true);
+}
+
 static void
 lock_checkpoint(void *state)
 {
@@ -113,14 +136,30 @@ lock_checkpoint(void *state)
 }
 
 static bool
-wait_for_checkpoint(Claiming *claiming)
+wait_briefly(Claiming *claiming, void (*lock)(void *claiming))
 {
+	ErrorData *error;
 	LockWait wait;
-	ErrorData *error = give_way_try(lock_checkpoint, claiming, BUSY_MILLISECONDS, &wait);
 
+	if (!claiming->waits)
+		return false;
+	error = give_way_try(lock, claiming, BUSY_MILLISECONDS, &wait);
 	if (error != NULL && wait.mode == NoLock)
 		ReThrowError(error);
 	return error == NULL;
+}
+
+/* False if others have the tenant. Tidying may go through more tenants than there can be locks. */
+static bool
+open_tenant(Claiming *claiming, GroupState *state, int most)
+{
+	if (!locks_share_projection(claiming->request.name, claiming->request.version, false) ||
+		!(claiming->tidies || take_turn(claiming, false) || wait_briefly(claiming, await_turn)))
+		return false;
+	refresh_projection(claiming);
+	return state_open(state, claiming->tenant, claiming->projection, most) ||
+		   (wait_briefly(claiming, lock_checkpoint) &&
+			state_open(state, claiming->tenant, claiming->projection, most));
 }
 
 /* Returns whether to keep what it has done. */
@@ -137,11 +176,7 @@ visit_tenant(void *argument)
 	if (!states_allow(write_intent_declare(claiming->tenant), ACTION_READ))
 		return false;
 	claiming->outcome = OUTCOME_BUSY;
-	if (claiming->waits ? !wait_for_checkpoint(claiming)
-						: !locks_share_projection(request->name, request->version, false))
-		return false;
-	refresh_projection(claiming);
-	if (!state_open(&state, claiming->tenant, claiming->projection, selection.most))
+	if (!open_tenant(claiming, &state, selection.most))
 		return false;
 	claiming->outcome = OUTCOME_NOTHING;
 	if (state.is_paused)
