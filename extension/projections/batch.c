@@ -80,6 +80,10 @@ run_locked(Visit *visit, const text *tenant, const Projection *projection, Outlo
 
 	if (run.stream != NULL && *fatal_at > 0 && *fatal_at <= end && !is_of_stream(&run, *fatal_at))
 		*fatal_at = 0;
+
+	/* A retry need not narrow an array again, which may have taken a cancel or a process. */
+	if (state.failing && run.stream == NULL)
+		run.up_to = Min(end, start + 1);
 	run.frees_tenant = true;
 	run.deadline = TimestampTzPlusMilliseconds(now, BATCH_MILLISECONDS);
 	failure = narrowing_run(&run, visit);
