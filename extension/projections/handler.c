@@ -10,6 +10,7 @@
 #include "access/xact.h"
 #include "funcapi.h"
 #include "miscadmin.h"
+#include "pgstat.h"
 #include "utils/array.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -112,6 +113,7 @@ call_handler(Call *call)
 	HandlerRun *run = call->run;
 	MemoryContext caller = MemoryContextSwitchTo(call->memory);
 	uint64 locks = append_locks_taken;
+	PgStat_FunctionCallUsage usage;
 
 	run->first = call->first;
 	run->last = call->last;
@@ -126,7 +128,9 @@ call_handler(Call *call)
 			? PointerGetDatum(construct_array(call->events, call->count, call->envelope->tdtypeid,
 											  -1, false, TYPALIGN_DOUBLE))
 			: call->events[0]};
+	pgstat_init_function_usage(arguments, &usage);
 	(void) FunctionCallInvoke(arguments);
+	pgstat_end_function_usage(&usage, true);
 	PopActiveSnapshot();
 
 	/* What it has set for this event must not reach those that happen to share its batch. */
