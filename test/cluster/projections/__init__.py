@@ -1,0 +1,1 @@
+"""Projections in production: locks, failures, cost, several workers and rebuilds."""
