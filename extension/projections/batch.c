@@ -78,6 +78,11 @@ run_locked(Visit *visit, const text *tenant, const Projection *projection, Outlo
 	int64 *fatal_at = &visit->setback.fatal_at;
 	ErrorData *failure;
 
+	if (!progress_try_lock_retry(&run, &state))
+	{
+		PopActiveSnapshot();
+		return VISIT_BUSY;
+	}
 	if (run.stream != NULL && *fatal_at > 0 && *fatal_at <= end && !is_of_stream(&run, *fatal_at))
 		*fatal_at = 0;
 

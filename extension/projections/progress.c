@@ -56,6 +56,19 @@ progress_try_lock(const text *tenant, const Projection *projection)
 	return !privileged_value(&begin, ARGUMENTS(PROGRESS_ARGUMENTS(tenant, projection))).isnull;
 }
 
+bool
+progress_try_lock_retry(const HandlerRun *run, const BatchState *state)
+{
+	static Statement begin = {"SELECT eventloom._begin_retry($1, $2, $3, $4)"};
+
+	if ((!state->failing && run->stream == NULL) || catalog_storage_format() == STORAGE_FORMAT_0_1)
+		return true;
+	return DatumGetBool(
+		privileged_value(&begin, ARGUMENTS(PROGRESS_ARGUMENTS(run->tenant, run->projection),
+										   TEXT_ARGUMENT(run->stream)))
+			.value);
+}
+
 /* The schema of 0.1.0 has no held streams, and counts every failure alike. */
 static const char *
 record_in_old_schema(const HandlerRun *run, const Event *event, const ErrorData *failure)

@@ -27,6 +27,9 @@ extern BatchState progress_read(const text *tenant, const Projection *projection
 /* False if another runner has it, or it is not due. */
 extern bool progress_try_lock(const text *tenant, const Projection *projection);
 
+/* False if recording the run would have to wait for another transaction. */
+extern bool progress_try_lock_retry(const HandlerRun *run, const BatchState *state);
+
 /* Records where a run has come, with the failure of the next event or NULL. */
 extern void progress_record(const HandlerRun *run, const BatchState *before,
 							const ErrorData *failure);

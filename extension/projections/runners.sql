@@ -77,6 +77,21 @@ BEGIN
 END
 $$;
 
+-- Locks the row with the error's text that a retry will change: a held stream's, or the checkpoint's. False if an erasure has it.
+CREATE OR REPLACE FUNCTION eventloom._begin_retry(tenant text, name text, version integer, stream text) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+#variable_conflict use_variable
+BEGIN
+    IF stream IS NOT NULL THEN
+        PERFORM FROM eventloom.held_streams h WHERE (h.tenant, h.name, h.version, h.stream) = (tenant, name, version, stream)
+        FOR UPDATE SKIP LOCKED;
+        RETURN FOUND;
+    END IF;
+    PERFORM FROM eventloom.failures f WHERE (f.tenant, f.name, f.version) = (tenant, name, version) FOR UPDATE SKIP LOCKED;
+    RETURN FOUND OR NOT EXISTS (SELECT FROM eventloom.failures f WHERE (f.tenant, f.name, f.version) = (tenant, name, version));
+END
+$$;
+
 -- The event after `reached` has failed. Returns the state that this leads to: retrying, paused or parked.
 CREATE OR REPLACE FUNCTION eventloom._fail_batch(
     tenant text, name text, version integer, reached bigint, tenant_offset bigint, event_id uuid, stream text,

@@ -135,3 +135,30 @@ def test_a_call_waits_for_a_lock_as_long_as_lock_timeout_allows(db):
             holder.execute("ROLLBACK")
             run.result(60)
     assert matches_log(db)
+
+
+@pytest.mark.parametrize("parks", [False, True])
+def test_an_open_erasure_of_a_failing_event_holds_up_only_its_own_tenant(db, parks):
+    """It has the row with the error's text, which the retry would change."""
+    owner = install(db)
+    db.execute("INSERT INTO faults VALUES ('f')")
+    put(db, "a", 1, '{"fault": "f"}')
+    admin = db.connect(owner, options="-c eventloom.projection_attempts=1")
+    if parks:
+        admin.execute("SELECT eventloom.alter_projection('totals', 1, on_error => 'park')")
+    admin.execute(RUN)
+    if parks:
+        admin.execute("SELECT eventloom.retry_parked('a', 'totals', 1)")
+    else:
+        db.execute("UPDATE eventloom.checkpoints SET retry_at = now()")
+    admin.execute("DELETE FROM faults")
+    admin.execute("BEGIN; SELECT eventloom.erase_stream('a', 's', 'asked to')")
+    put(db, "b")
+    with running(db.connect(owner)) as run:
+        wait_for_state(db, "b", 1)
+        for _ in range(2):
+            pass_through(db, "b")
+        admin.execute("COMMIT")
+        run.result(60)
+    admin.execute(RUN)
+    assert matches_log(db)
