@@ -6,6 +6,8 @@
 
 #include "executor/spi.h"
 #include "storage/ipc.h"
+#include "storage/proc.h"
+#include "utils/guc.h"
 
 #include "commit/visit.h"
 
@@ -43,6 +45,26 @@ patience(const Visit *visit)
 	return FIRST_PATIENCE_MILLISECONDS << Min(visit->setback.give_ways, MAX_DOUBLINGS);
 }
 
+typedef struct Work
+{
+	void (*function)(void *state);
+	void *state;
+} Work;
+
+/* A short lock_timeout would make a failure of what is only a reason to give way. */
+static void
+run_without_timeout(void *argument)
+{
+	Work *work = argument;
+	int level = NewGUCNestLevel();
+
+	if (LockTimeout != 0)
+		set_config_option("lock_timeout", "0", PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
+						  false);
+	work->function(work->state);
+	AtEOXact_GUC(true, level);
+}
+
 ErrorData *
 visit_try(Visit *visit, void (*work)(void *state), void *state, const int64 *position)
 {
@@ -59,7 +81,7 @@ visit_try(Visit *visit, void (*work)(void *state), void *state, const int64 *pos
 	running_position = position;
 	PG_TRY();
 	{
-		error = give_way_try(work, state, patience(visit), &lock);
+		error = give_way_try(run_without_timeout, &(Work){work, state}, patience(visit), &lock);
 	}
 	PG_FINALLY();
 	{

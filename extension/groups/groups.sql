@@ -66,7 +66,9 @@ BEGIN
     IF claims <> '{}' THEN
         RETURN QUERY
         SELECT 'c'::"char", c.token, 0::bigint, c.lease_until, c.streams COLLATE "default", c.versions, c.offsets, c.attempts
-        FROM eventloom.group_claims c WHERE (c.tenant, c.name, c.version) = (tenant, name, version) AND c.token = ANY (claims);
+        FROM unnest(claims) k (token),  -- as a filter, = ANY would read the dead claims too
+        LATERAL (SELECT * FROM eventloom.group_claims c
+                 WHERE (c.tenant, c.name, c.version, c.token) = (tenant, name, version, k.token) LIMIT 1) c;
     END IF;
 
     -- When the first held stream is due; NULL if none is held.

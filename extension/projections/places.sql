@@ -57,9 +57,11 @@ BEGIN
     WHERE e.tenant_offset <= state.passed AND eventloom._held_from(tenant, name, version, l.stream) IS NULL
     UNION ALL
     SELECT e.stream COLLATE "default", e.stream_version, e.tenant_offset, e.attempts - 1, true
-    FROM eventloom.group_claims c,
-         unnest(c.streams, c.versions, c.offsets, c.attempts) e (stream, stream_version, tenant_offset, attempts)
-    WHERE (c.tenant, c.name, c.version) = (tenant, name, version) AND c.token = ANY (state.claims) AND e.attempts > 0;
+    FROM unnest(state.claims) k (token),
+    LATERAL (SELECT * FROM eventloom.group_claims c
+             WHERE (c.tenant, c.name, c.version, c.token) = (tenant, name, version, k.token) LIMIT 1) c,
+    unnest(c.streams, c.versions, c.offsets, c.attempts) e (stream, stream_version, tenant_offset, attempts)
+    WHERE e.attempts > 0;
 END
 $$;
 

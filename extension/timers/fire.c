@@ -201,9 +201,10 @@ fire_batch(Visit *visit)
 	while ((error = visit_try(visit, fire_due, &firing, &firing.position)) != NULL &&
 		   firing.fired > 0)
 		firing.most = firing.fired;
-	if (visit_gave_way(visit) || (error == NULL && firing.fired == 0) || firing.key[0] == '\0')
+	if (visit_gave_way(visit) || (error == NULL && firing.fired == 0))
 		return VISIT_BUSY;
 	if (error != NULL)
-		record_failure(firing.tenant, cstring_to_text(firing.key), error);
+		record_failure(firing.tenant, firing.key[0] != '\0' ? cstring_to_text(firing.key) : NULL,
+					   error);
 	return VISIT_PARTIAL;
 }
