@@ -49,6 +49,7 @@ BEGIN
     refusal := CASE
         WHEN token <> stored.token OR token IS NOT NULL AND stored.lease_until IS NULL THEN 'the claim has ended'
         WHEN token IS NULL AND stored.lease_until > clock_timestamp() THEN 'a worker has claimed this tenant'
+        WHEN token IS NULL AND stored.attempts > 0 THEN 'it is paused'
         WHEN stored.tenant_offset IS DISTINCT FROM from_offset THEN 'the checkpoint has moved'
         WHEN to_offset > eventloom._head(tenant) THEN 'the new offset is beyond the head' END;
     IF refusal IS NOT NULL THEN

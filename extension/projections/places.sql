@@ -142,6 +142,12 @@ BEGIN
         END IF;
     END LOOP;
 
+    -- A pause that was made by hand.
+    PERFORM eventloom.pause_projection(c.tenant, projection.name, projection.version)
+    FROM eventloom.checkpoints c JOIN eventloom.tenants t USING (tenant)
+    WHERE (c.name, c.version) = (earlier.name, earlier.version) AND c.attempts > 0 AND c.failed_offset IS NULL
+      AND t.state = ANY (eventloom._states('write'));
+
     -- The tenants in which the earlier version had handled nothing.
     PERFORM eventloom._build_inline(t.tenant, projection.name, projection.version)
     FROM eventloom.tenants t

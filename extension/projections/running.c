@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "commands/trigger.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
@@ -19,7 +20,6 @@
 #include "projections/inline.h"
 #include "projections/runner.h"
 #include "projections/turn.h"
-#include "tenancy/run_as.h"
 #include "tenancy/scope.h"
 #include "timers/fire.h"
 
@@ -81,9 +81,11 @@ eventloom_apply_projections(PG_FUNCTION_ARGS)
 	if (InSecurityRestrictedOperation() || scope_is_confined())
 		ereport(ERROR, (errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 						errmsg("apply_projections() cannot be called from a handler")));
+
+	/* As the commit would, and with the caller's rights: deferred triggers, then the queue. */
+	AfterTriggerSetState(makeNode(ConstraintsSetStmt));
 	foreach(cell, queue_is_in_use() ? queue_tenants() : NIL)
 		on_commit_store_early(lfirst(cell));
-	run_as_make_constraints_immediate();
 
 	for (int rounds = 1; apply_round(); rounds++)
 	{

@@ -109,4 +109,9 @@ SELECT is(outcome('app', NULL, $$SELECT take('u', 9)$$), 'a6/1', 'counts no atte
 SELECT drop_projection('g', 1), create_projection('g', 1, mode => 'group');
 SELECT is(outcome('alice', NULL, $$SELECT take('v', 1)$$), 'a1/1', 'a group that is made again begins again');
 
+SELECT pause_projection('a', 'g', 1), pause_projection('a', 'out', 1), create_projection('g', 2, mode => 'group', continue_from => 1);
+SELECT is(outcome('alice', NULL, $$SELECT count(*) FROM claim_events('g', 2)$$), '0', 'a version that continues a paused one is paused');
+SELECT is(outcome('alice', NULL, $$SELECT save_checkpoint('out', 1, 0, 1)$$), 'LM008', 'a pause stops a consumer without claims too');
+SELECT is(outcome('app', 'b', $$SELECT save_checkpoint('out', 1, 0, 1)$$), '1', 'in that tenant');
+
 SELECT finish();

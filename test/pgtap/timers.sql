@@ -75,6 +75,17 @@ CALL run_projections();
 SELECT is(outcome('alice', NULL, $$SELECT (stream_version('z'), count(*)) FROM failed_timers$$), '(1,0)',
           'scheduling again and cancelling clear the record');
 
+CREATE TABLE public.orders (tenant text, id int, PRIMARY KEY (tenant, id));
+CREATE FUNCTION public.remind(e envelope) RETURNS void RETURN set_timer('reminder', '0 s', 'reminders');
+SELECT protect_table('orders'), capture_table('orders', 'order-'), create_projection('remind', 1, 'remind', types => '{RowInserted}');
+BEGIN;
+SELECT set_tenant('a');
+INSERT INTO orders (id) VALUES (1);
+SELECT apply_projections();
+SELECT stream_version('reminders') AS reminded \gset
+ROLLBACK;
+SELECT is(:reminded, 1, 'apply_projections goes from a captured row through a handler to its timer');
+
 SELECT erase_stream('a', 'x', 'asked');
 SELECT is(outcome('boss', NULL, 'SELECT pending()'), '', 'an erasure removes the stream''s timers');
 
