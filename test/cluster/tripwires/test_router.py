@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from harness import raises_sqlstate, release
+from harness import Database, raises_sqlstate, release
 from harness.fleet import ADMINISTRATOR, SERVICE, Fleet, old_router_is_available, target_server
 from harness.marks import runs_once
 
@@ -32,13 +32,15 @@ CHOICES = {
     "statements": ["SELECT pg_catalog.now()"], "shards": ["2"],
     "leave_protected_rows": ["true"], "token": [None], "database": ["one"], "adopt": ["{}"],
     "role": ["table_owner"], "lock_timeout": ["1 min"], "decision": ["retain"],
+    "key": ["timer"], "due_at": ["2999-01-01"],
 }
 
 # These change where a tenant is, or how it is reached. The tour calls them in a useful order.
 BY_THE_TOUR = {"add_server", "provision_tenant", "delete_tenant", "move_tenant", "suspend_tenant",
                "resume_projection", "skip_event", "drain_shard", "_begin_drain", "remove_shard",
                "remove_server", "mark_applied", "withdraw_migration", "restore_tenant",
-               "claim_tenant", "release_claim", "read_append"}
+               "claim_tenant", "release_claim", "read_append", "claim_events", "ack_events",
+               "nack_event"}
 
 UNPINNED = """
     SELECT p.oid::regprocedure::text FROM pg_proc p
@@ -157,6 +159,16 @@ def tour_of_the_fleet(router, server):
         [(tenant, token)] = reader.execute(
             "SELECT tenant, token FROM eventloom_router.claim_tenant('outbox', 1, '1 min')")
         reader.execute("SELECT eventloom_router.release_claim('outbox', 1, %s, "
+                       "eventloom.set_tenant(%s))", [token, tenant])
+
+        for shard in router.execute("SELECT dbname FROM eventloom_router.databases"):
+            run(Database(server, *shard), """SELECT eventloom.create_projection(
+                'workers', 1, mode => 'group', run_as => 'reader')""")
+        [(tenant, offset, token)] = reader.execute("""SELECT tenant, tenant_offset, token
+            FROM eventloom_router.claim_events('workers', 1, 1, wait => '10 s')""")
+        reader.execute("SELECT eventloom_router.nack_event('workers', 1, %s, %s, 'failed', NULL, "
+                       "eventloom.set_tenant(%s))", [token, offset, tenant])
+        reader.execute("SELECT eventloom_router.ack_events('workers', 1, %s, NULL, "
                        "eventloom.set_tenant(%s))", [token, tenant])
 
     assert router.execute("""SELECT DISTINCT outcome FROM eventloom_router.migrate('confined',
