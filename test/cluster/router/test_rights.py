@@ -40,14 +40,16 @@ GRANTED = {
     "eventloom_service": "",
     "eventloom_reader": """checkpoint claim_tenant head_offset imported_offset list_streams
         load_stream locate read_append read_log read_query read_stream release_claim
-        save_checkpoint stream_version wait_for_events wait_for_projection""",
+        save_checkpoint stream_version wait_for_events wait_for_projection
+        claim_events ack_events nack_event""",
     "eventloom_admin": """abort_move activate_tenant add_shard cancel_drain create_tenant
         database_status databases decide_retention delete_old_copies delete_tenant drain_shard
         draining_shards erase_stream export_tenant fleet keep_copy migration_results migrations
         move_status move_tenant moves old_copies placements provision_tenant reconcile remove_shard
         replay_projection restore_tenant resume_projection servers shard_readiness shards
         skip_event spread_tenants suspend_tenant""",
-    "eventloom_writer": "append append_if append_many append_on_commit close_stream save_snapshot",
+    "eventloom_writer": """append append_if append_many append_on_commit close_stream save_snapshot
+        schedule_append cancel_scheduled""",
     # They decide where the credentials are sent, and what runs with them.
     "postgres": "add_server mark_applied migrate remove_server withdraw_migration",
 }
