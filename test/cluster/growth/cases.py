@@ -52,6 +52,10 @@ STATUS_OF_ONE = rows_of("(SELECT * FROM projection_status WHERE tenant = 'small'
 DELETION = Case("CALL delete_tenant('NEW')", before=leaving("CALL add_rows('NEW')"),
                 linear="tables", holds="tables")
 
+NEWS = f"SELECT append('short', 'any', NULL, {ONE})"
+CLAIMED = f"{NEWS}; SELECT claim_one('couriers')"
+TOKEN = "current_setting('claimed.token')::bigint"
+
 CASES = [
     # Appends
     APPEND,
@@ -119,9 +123,21 @@ CASES = [
          before="SELECT declare_global_key('plain', 'plain_id_key', 'meant')"),
     call("run_as_owner('table_1', 'ALTER TABLE public.table_1 ADD CHECK (id > 0)')"),
 
-    # Projections. A runner and claim_tenant look at every tenant, idle or not.
+    # Projections. The runners look at every tenant, idle or not.
     call("create_projection('new', 1, 'ignore')"),
     call("create_projection('new', 1, 'ignore', 'inline')", linear="tenants events"),
+    call("create_projection('new', 1, 'ignore', start => 'now')", linear="tenants"),
+    call("create_projection('blocked', 2, mode => 'group', continue_from => 1)", linear="tenants"),
+    call("alter_projection('copy', 1, skip_erased => true)"),
+    call("pause_projection('big', 'copy', 1)"),
+    call("retry_parked('big', 'blocked', 1)"),
+    call("skip_parked('small', 'parking', 1, 1)"),
+    call("apply_projections()", before=NEWS, linear="tenants"),
+    Case("CALL rebuild_projection('in_bulk', 1, 'small')", linear="tables"),
+    Case("CALL rebuild_projection('in_bulk', 1, 'big')", linear=f"tables {LOG}",
+         batch_memory=8 * 2**20),
+    rows_of("parked_events"),
+    rows_of("projection_failures", linear="tenants"),
     call("adopt_projection('copy', 1)"),
     call("lock_projection('big', 'copy', 1)"),
     call("drop_projection('copy', 1)", linear="tenants"),
@@ -135,23 +151,41 @@ CASES = [
     call("checkpoint('copy', 1)"),
     call("save_checkpoint('mailer', 1, 0, 1)"),
     call("wait_for_projection('copy', 1, 1)"),
-    rows_of("claim_tenant('mailer', 1)", linear="tenants"),
+    rows_of("claim_tenant('mailer', 1)"),
     call("release_claim('mailer', 1, 1)", before="SELECT claim_tenant('mailer', 1)"),
     STATUS_OF_ONE,
     rows_of("projection_status", linear="tenants"),
+
+    # Groups. test_claims.py has the claims that commit, and those that search all tenants.
+    rows_of("claim_events('couriers', 1)"),
+    call("claim_one('couriers')", before=NEWS),
+    call("claim_one('blocked')", before=NEWS),
+    call(f"ack_events('couriers', 1, {TOKEN})", before=CLAIMED),
+    call(f"nack_event('couriers', 1, {TOKEN}, current_setting('claimed.offset')::bigint, 'no')",
+         before=CLAIMED),
+
+    # Timers
+    call(f"schedule_append('new', now(), 'short', 'any', {ONE})"),
+    call(f"schedule_append('timer-7', now(), 'short', 'any', {ONE})"),
+    call("cancel_scheduled('timer-7')"),
+    call("apply_projections()", linear="tenants",
+         before=f"SELECT schedule_append('due', now(), 'short', 'any', {ONE})"),
+    rows_of("(SELECT * FROM pending_timers WHERE tenant = 'big' AND key = 'timer-7')"),
+    rows_of("pending_timers", linear="tenants timers"),
+    rows_of("failed_timers"),
 
     # Moving in and out
     call("import_events('small', 'short_history')"),
     call("import_events('small', 'history')", linear="events"),
     rows_of("export_tenant('small')"),
-    rows_of("export_tenant('big')", linear=LOG + " rolled_back"),
+    rows_of("export_tenant('big')", linear=LOG + " rolled_back timers"),
     call("import_tenant('NEW', 'small_export')"),
     call("import_tenant('NEW', 'big_export')", linear=LOG, batch_memory=8 * 2**20),
     rows_of("export_tenant('small', true, true)", linear="tables", holds="tables"),
 
     # Reports
     rows_of("validate_tenancy()", linear="tenants tables", holds="tables"),
-    rows_of("metrics", linear="tenants"),
+    rows_of("metrics", linear="tenants timers"),
     rows_of("blockers", linear="tenants"),
     rows_of("move_status"),
     rows_of("(SELECT * FROM tenant_stats WHERE tenant = 'big')"),

@@ -1,4 +1,4 @@
-"""A store whose size can be chosen in each dimension separately. It needs nothing newer than 0.1.0.
+"""A store whose size can be chosen in each dimension separately. On 0.1.0 it lacks NEWER.
 
 The tenant `big` has the events. The tenant `small` is the same in every store, but for its one row
 in each table. The tenants `asleep-1` and so on have an event, a grant and checkpoints each. They
@@ -20,6 +20,7 @@ class Size:
     tables: int         # protected, and every other one captured
     tags: int           # distinct ones, on the same number of events
     rolled_back: int    # events in an append to `big` that was rolled back and not vacuumed
+    timers: int         # of `big`, none of them due
 
     def times_ten(self, dimension):
         return replace(self, **{dimension: 10 * getattr(self, dimension)})
@@ -28,8 +29,8 @@ class Size:
 DIMENSIONS = [field.name for field in fields(Size)]
 
 # Ten times these must fit: 100 events share the tags, at most 64 each, and an append takes 100,000.
-SHORT = Size(tenants=100, events=300, tables=6, tags=100, rolled_back=2000)
-LONG = Size(tenants=2000, events=10_000, tables=30, tags=600, rolled_back=10_000)
+SHORT = Size(tenants=100, events=300, tables=6, tags=100, rolled_back=2000, timers=200)
+LONG = Size(tenants=2000, events=10_000, tables=30, tags=600, rolled_back=10_000, timers=10_000)
 
 ROLES = f"""
 CREATE ROLE {OWNER} LOGIN IN ROLE eventloom_writer, eventloom_service, eventloom_admin;
@@ -103,6 +104,50 @@ CREATE TABLE big_export AS SELECT export_tenant('big');
 CREATE TABLE small_export AS SELECT export_tenant('small');
 """
 
+# The groups have caught up, but `blocked` has parked the stream `long`, with all its events behind
+# it. Each tenant that is asleep has a timer.
+NEWER = """
+SET search_path = public, eventloom;
+CREATE TABLE copied (tenant text PRIMARY KEY);
+CREATE FUNCTION ignore_all(envelope[]) RETURNS void LANGUAGE sql AS '';
+SELECT protect_table('copied'),
+       create_projection('in_bulk', 1, 'ignore_all', tables => ARRAY['copied'::regclass]),
+       create_projection('parking', 1, 'fail', types => ARRAY['Poison'], on_error => 'park'),
+       create_projection('couriers', 1, mode => 'group'),
+       create_projection('blocked', 1, mode => 'group'),
+       create_projection('latest', 1, mode => 'external', start => 'now');
+
+CREATE PROCEDURE drain(name text, parked text DEFAULT NULL) LANGUAGE plpgsql AS $$
+DECLARE
+    claim record;
+BEGIN
+    LOOP
+        SELECT tenant, token, min(tenant_offset) FILTER (WHERE stream = parked) AS failing
+        INTO claim FROM claim_events(name, 1, 1000) GROUP BY 1, 2;
+        EXIT WHEN NOT FOUND;
+        PERFORM set_tenant(claim.tenant);
+        PERFORM nack_event(name, 1, claim.token, claim.failing, 'no') WHERE claim.failing > 0;
+        PERFORM ack_events(name, 1, claim.token);
+        COMMIT;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION claim_one(name text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    claim record;
+BEGIN
+    SELECT * INTO STRICT claim FROM claim_events(name, 1);
+    PERFORM set_config('claimed.offset', claim.tenant_offset::text, true);
+    RETURN set_config('claimed.token', claim.token::text, true);
+END $$;
+
+SELECT schedule_append('later', '3000-01-01', 's', 'any', batch(1, 'Common', 'x'), set_tenant(t))
+FROM generate_series(1, {tenants}) n, concat('asleep-', n) t;
+SELECT set_tenant('big');
+SELECT schedule_append('timer-' || n, '3000-01-01', 'timed-' || n, 0, batch(1, 'Common', 'x'))
+FROM generate_series(1, {timers}) n;
+"""
+
 ROLLED_BACK = """
 BEGIN;
 SELECT count(*) FROM append('short', 'any', NULL, batch({rolled_back}, 'Common', 'common'));
@@ -124,6 +169,12 @@ def build(server, size):
     db.execute(f"GRANT CREATE ON SCHEMA public TO {OWNER}")
     for script in SCHEMA, CONTENTS:
         db.execute(script.format(**asdict(size), consumer=CONSUMER), user=OWNER)
+    if db.value("SELECT to_regproc('eventloom.claim_events')::text"):
+        db.execute(NEWER.format(**asdict(size)), user=OWNER)
+        with connect(db) as conn:
+            conn.execute("SET eventloom.tenant = ''")
+            conn.execute("CALL drain('couriers')")
+            conn.execute("CALL drain('blocked', 'long')")
     with connect(db) as conn:
         conn.execute("CALL run_projections()")
         db.execute("VACUUM ANALYZE")
