@@ -1,13 +1,15 @@
 """A tenant that no step names. It has the names that the others use, and rows in every table."""
 
 from .sessions import Broken, Refused, Session, call, literal
-from .store import APPEND_IDS, FIRST_TRIAL_VERSION, KEYS, STREAMS, TAGS, tables_with_a_tenant
+from .store import (APPEND_IDS, FIRST_TRIAL_VERSION, KEYS, STREAMS, TAGS, has_work,
+                    tables_with_a_tenant)
 
 BYSTANDER = "bystander"
 
 # The rows that acts on the whole store may change.
 EXEMPT = {"eventloom.shard_plan": "true",
           "eventloom.checkpoints": f"version >= {FIRST_TRIAL_VERSION}",
+          "eventloom.starts": f"version >= {FIRST_TRIAL_VERSION}",
           "tallies": f"version >= {FIRST_TRIAL_VERSION}"}
 
 SCOPE = f"SELECT {call('set_tenant', BYSTANDER)}"
@@ -34,15 +36,24 @@ WORK = f"""
         PERFORM eventloom.save_checkpoint('indexer', 1, 0, 1);
     END $$"""
 
+# One timer has fired and one waits. The couriers have finished a part, parked a stream, and have
+# the rest in flight.
+ALARM = "set_alarm('key-{}', gen_random_uuid(), '{}', 's5', {})"
+ALARMS = f"SELECT {ALARM.format(1, '2001-01-01', 0)}, {ALARM.format(2, '3000-01-01', 'NULL')}"
+CLAIMS = """SELECT hand_over(pick_up(3, '1 day', 9), 0); SELECT pick_up(100, '1 day', 9);
+            SELECT give_back(some_claim(0), 0, NULL)"""
+MORE_WORK = f"SELECT hand_over(some_claim(0), 1), {ALARM.format(2, '3000-01-01', 0)}"
+
 
 class Bystander:
     def __init__(self, db, inspector):
         self._inspector = inspector
         self._session = Session(db, BYSTANDER, "postgres")
+        self._has_work = has_work(inspector)
         self._move_in()
         self._session.run(f"SET SESSION AUTHORIZATION api; {WORK}")
         digests = ", ".join(
-            f"""'{table}', (SELECT sum(hash_record_extended(t, 0)) FROM {table} t
+            f"""'{table}', (SELECT sum(hashtextextended(t::text, 0)) FROM {table} t
                             WHERE tenant = '{BYSTANDER}' AND NOT {EXEMPT.get(table, 'false')})"""
             for table in tables_with_a_tenant(inspector))
         inspector.run(f"PREPARE bystander AS SELECT concat_ws(' ', {digests})")
@@ -56,7 +67,8 @@ class Bystander:
 
     def check_not_blocked(self):
         try:
-            self._session.run("BEGIN; SELECT pg_temp.work(); ROLLBACK")
+            self._session.run(f"BEGIN; SELECT pg_temp.work(); {MORE_WORK * self._has_work}; "
+                              "ROLLBACK")
         except Refused as refusal:
             self._session.run("ROLLBACK")
             raise Broken("bystander_not_blocked", refusal) from None
@@ -73,7 +85,12 @@ class Bystander:
             run(f"""{SCOPE}; SELECT {call('append', stream, 'any', append_id, event)};
                     SELECT {call('save_snapshot', stream, 1, {})}""")
         run(f"{SCOPE}; {ROWS}")
+        if self._has_work:
+            run(f"{SCOPE}; {ALARMS}")
         run("CALL eventloom.run_projections()")
+        if self._has_work:
+            run("CALL eventloom.run_projections()")
+            run(f"{SCOPE}; {CLAIMS}")
         run(f"""{SCOPE}; INSERT INTO imports VALUES ({literal(BYSTANDER)}, 0);
                 SELECT eventloom.save_checkpoint('mailer', v, 0, eventloom.head_offset())
                 FROM generate_series(1, 2) v""")

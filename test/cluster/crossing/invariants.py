@@ -5,7 +5,8 @@ as the superuser, and call neither eventloom's routines nor the handlers.
 """
 
 from .sessions import Broken, literal
-from .store import CAPTURED, tables_with_a_tenant
+from .store import CAPTURED, has_work, tables_with_a_tenant
+from .work_invariants import WORK_INVARIANTS
 
 NO_GAPS = """
     SELECT * FROM (
@@ -111,7 +112,7 @@ class Invariants:
         remains = " UNION ALL ".join(
             f"SELECT '{table}' FROM {table} WHERE tenant = $1 AND ({DELETION_IS_COMPLETE})"
             for table in tables_with_a_tenant(inspector) if table not in OUTLIVE_A_TENANT)
-        self._prepare("living", INVARIANTS)
+        self._prepare("living", INVARIANTS | (WORK_INVARIANTS if has_work(inspector) else {}))
         self._prepare("deleted", {"deletion_leaves_nothing": remains})
 
     def check(self, tenant, state):

@@ -43,7 +43,14 @@ def create_store(server):
                        for role, member_of in ROLES.items())
                + f"GRANT CREATE ON SCHEMA public TO {', '.join(OWNERS)};"
                + Path(__file__).with_suffix(".sql").read_text())
+    if db.value("SELECT to_regproc('eventloom.claim_events')::text"):
+        db.execute(Path(__file__).with_name("work.sql").read_text())
     return db
+
+
+def has_work(inspector):
+    """Whether the store has what work.sql adds."""
+    return inspector.run("SELECT to_regclass('public.deliveries')") != [(None,)]
 
 
 def tables_with_a_tenant(inspector):

@@ -84,8 +84,9 @@ SELECT eventloom.create_projection('tally', 1, 'tally_1', 'inline'),
 -- Sources for imports and restores: two exports, each tenant's last backup, and the first n events of another store.
 CREATE TABLE export_1 (record jsonb);
 CREATE TABLE export_2 (record jsonb);
-CREATE TABLE backups (owner text, record jsonb);
-CREATE VIEW backup AS SELECT record FROM backups WHERE owner = current_setting('backup.of');
+CREATE TABLE backups (owner text, step int, record jsonb);
+CREATE VIEW backup AS SELECT record FROM backups
+WHERE step = (SELECT max(step) FROM backups WHERE owner = current_setting('backup.of'));
 CREATE VIEW old_events AS
 SELECT n * 10 AS position, 's' || n % 3 + 1 AS stream, (ARRAY['Placed', 'Paid'])[n % 2 + 1] AS type,
        jsonb_build_object('amount', n) AS data, ARRAY['red'] AS tags

@@ -14,12 +14,15 @@ from .invariants import INVARIANTS
 from .queued import NOTE
 from .sessions import Broken, as_sql
 from .steps import STEPS
+from .steps.transfer import adopt_place_of_group, delivered
 from .store import SERVER_SETTINGS
-from .turn import Step
+from .turn import Step, Turn
+from .work_invariants import WORK_INVARIANTS
 
 pytestmark = pytest.mark.slow
 
 FIRST = "stream = 's4' AND stream_version = 1"
+FIRED = "(SELECT id FROM alarms WHERE due_at < now())"
 
 # They are done to the bystander, the only tenant of a campaign that has taken no step.
 CORRUPTIONS = [
@@ -42,6 +45,31 @@ CORRUPTIONS = [
     ("tables_replay_events", "DELETE FROM devices"),
     ("tables_replay_events", f"INSERT INTO devices VALUES ('{BYSTANDER}', 9)"),
     ("tables_replay_events", """UPDATE eventloom.events SET data = data || '{"old": {}}'"""),
+    ("group_loses_nothing", "DELETE FROM eventloom.group_claims"),
+    ("group_loses_nothing", "DELETE FROM eventloom.held_streams"),
+    ("group_loses_nothing", "UPDATE eventloom.group_states SET passed = 1"),
+    ("group_loses_nothing", "UPDATE deliveries SET offsets = offsets || offsets"),
+    ("stream_has_one_worker", """INSERT INTO eventloom.group_claims
+        SELECT tenant, name, version, 1, lease, lease_until, streams, versions, offsets, attempts
+        FROM eventloom.group_claims"""),
+    ("claims_are_as_told", "DELETE FROM in_hand WHERE stream = 's5'"),
+    ("array_handler_gets_each_event_once", "UPDATE bulks SET offsets = offsets[2:]"),
+    ("array_handler_gets_each_event_once",
+     "UPDATE bulks SET offsets = ARRAY(SELECT unnest(offsets) ORDER BY 1 DESC)"),
+    ("late_start_gets_each_event_once", """
+        UPDATE eventloom.projections SET name = 'recent' WHERE name = 'bulk';
+        UPDATE eventloom.checkpoints SET name = 'recent' WHERE name = 'bulk';
+        INSERT INTO recents TABLE bulks;
+        INSERT INTO eventloom.starts VALUES ('bystander', 'recent', 1, 1)"""),
+    ("only_poison_is_parked", "UPDATE eventloom.held_streams SET name = 'bulk'"),
+    ("timer_fires_once", f"UPDATE eventloom.events SET event_id = {FIRED} WHERE {FIRST}"),
+    ("timer_fires_once",
+     f"UPDATE eventloom.timers SET events = jsonb_build_object('event_id', {FIRED})"),
+    ("timer_is_never_early", "UPDATE alarms SET due_at = '3000-01-01'"),
+    ("timer_keeps_its_expectation", "UPDATE alarms SET expected = expected + 1"),
+    ("withdrawn_timer_is_gone", f"UPDATE alarms SET fate = 'withdrawn' WHERE id = {FIRED}"),
+    ("withdrawn_timer_is_gone", "UPDATE alarms SET fate = 'replaced'"),
+    ("timer_is_not_lost", "DELETE FROM eventloom.timers"),
 ]
 
 
@@ -69,7 +97,7 @@ def broken_in(campaign, state="active"):
 
 
 def test_each_invariant_has_a_corruption():
-    assert {invariant for invariant, _ in CORRUPTIONS} == set(INVARIANTS)
+    assert {invariant for invariant, _ in CORRUPTIONS} == {*INVARIANTS, *WORK_INVARIANTS}
 
 
 @pytest.mark.parametrize("invariant, corruption", CORRUPTIONS)
@@ -84,6 +112,15 @@ def test_rows_that_outlive_a_deletion(shared, damage):
     damage(f"""INSERT INTO eventloom.audit
                VALUES (now(), 'shop', 'delete_tenant', '{BYSTANDER}', '{{"complete": true}}')""")
     assert broken_in(shared, "deleted") == ["deletion_leaves_nothing"]
+
+
+def test_a_restore_that_drops_the_events_in_flight(shared, damage):
+    turn = Turn(shared, STEPS[0], shared.sessions[0], BYSTANDER)
+    before = delivered(turn)
+    adopt_place_of_group(turn, before)
+    damage("DELETE FROM eventloom.group_claims")
+    with pytest.raises(Broken, match="restore_skips_no_delivery"):
+        adopt_place_of_group(turn, before)
 
 
 def test_a_blocked_bystander(shared, damage):

@@ -10,7 +10,7 @@ HAS_MODELS = ("active", "suspended", "provisioning")
 def trial_versions(turn):
     return [int(version) for (version,) in turn.look(
         f"SELECT version FROM eventloom.projections WHERE version >= {FIRST_TRIAL_VERSION} "
-        "ORDER BY 1")]
+        "AND name = 'tally' ORDER BY 1")]
 
 
 def new_trial(turn):

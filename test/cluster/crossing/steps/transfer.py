@@ -3,6 +3,7 @@
 from ..sessions import Broken, call
 from ..store import ADMINS
 from ..turn import step
+from ..work_invariants import DONE
 from .lifecycle import LIVING
 
 
@@ -30,10 +31,12 @@ def import_tenant(turn):
         f"{call('import_tenant', turn.tenant, table)}::text, true)",
         "INSERT INTO imports (head) VALUES (current_setting('imported.head')::bigint)",
         f"SELECT eventloom.replay_projection('{turn.tenant}', name, version) "
-        "FROM eventloom.projections WHERE name = 'tally' ORDER BY version",
+        "FROM eventloom.projections WHERE name IN ('tally', 'bulk', 'recent') "
+        "ORDER BY version, name",
+        "SELECT take_stock()",
         f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}",
         f"SELECT record FROM (TABLE {table} UNION ALL SELECT {call('export_tenant', turn.tenant)}) "
-        "r WHERE record ->> 'kind' IN ('event', 'snapshot', 'positions') "
+        "r WHERE record ->> 'kind' IN ('event', 'snapshot', 'positions', 'timer') "
         "GROUP BY record HAVING count(*) <> 2")
     if differences:
         raise Broken("import_equals_export", differences)
@@ -51,17 +54,36 @@ def back_up(turn):
     export = call("export_tenant", turn.tenant, protected_rows=turn.random.random() < 0.7,
                   grants=turn.pick(True, False))
     turn.run(f"DELETE FROM backups WHERE owner = '{turn.tenant}'",
-             f"INSERT INTO backups SELECT '{turn.tenant}', {export}")
+             f"INSERT INTO backups SELECT '{turn.tenant}', {turn.campaign.taken}, {export}")
 
 
 @step(1.5, ("shop",), "LM009 23503", needs_read_committed=True, commits=True,
       prefers=(*LIVING, "deleted"), clears_way=0.6)
 def restore_tenant(turn):
-    """An export without rows leaves the tenant's row in `imports`, which must fit the new log."""
+    """An export without rows leaves the application's, which must then fit the new log."""
     if not turn.look(f"SELECT 1 FROM backups WHERE owner = '{turn.tenant}' LIMIT 1"):
         return False
+    before = delivered(turn)
     turn.run(f"SET LOCAL backup.of = '{turn.tenant}'",
              f"CALL {call('restore_tenant', turn.tenant, 'backup')}",
              f"SELECT {call('set_tenant', turn.tenant)}",
              "UPDATE imports SET head = least(head, (SELECT count(*) FROM eventloom.events))",
+             "SELECT take_stock() FROM backup WHERE record ->> 'kind' = 'header' "
+             "AND NOT record ? 'tables'",
              f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}")
+    adopt_place_of_group(turn, before | delivered(turn))
+
+
+def delivered(turn):
+    return set(turn.look(f"SELECT stream, unnest(offsets) FROM deliveries "
+                         f"WHERE tenant = '{turn.tenant}'"))
+
+
+def adopt_place_of_group(turn, known):
+    """A restore leaves a group where it was, or where the export had it. Neither skips an event."""
+    done = DONE.replace("$1", f"'{turn.tenant}'")
+    turn.look(f"""SELECT {call('set_tenant', turn.tenant)};
+                  DELETE FROM deliveries WHERE tenant = '{turn.tenant}';
+                  INSERT INTO deliveries (stream, offsets) {done}""")
+    if skipped := delivered(turn) - known:
+        raise Broken("restore_skips_no_delivery", sorted(skipped))
