@@ -36,6 +36,11 @@ BEGIN
     DELETE FROM eventloom.timers t WHERE t.tenant = _blank_stream.tenant AND t.stream = _blank_stream.stream;
     UPDATE eventloom.failures f SET error = NULL WHERE f.tenant = _blank_stream.tenant AND f.stream = _blank_stream.stream;
     UPDATE eventloom.held_streams h SET error = NULL WHERE h.tenant = _blank_stream.tenant AND h.stream = _blank_stream.stream;
+
+    -- What was parked is gone, and the mark of the erasure must not wait behind it.
+    UPDATE eventloom.held_streams h SET attempts = 0, retry_at = clock_timestamp(), failed_at = NULL, failed_sqlstate = NULL
+    WHERE h.tenant = _blank_stream.tenant AND h.stream = _blank_stream.stream AND h.retry_at IS NULL;
+    PERFORM eventloom._wake(tenant) WHERE FOUND;
     RETURN erased;
 END
 $$;
@@ -77,6 +82,10 @@ BEGIN
                 DETAIL = 'Erasure sets data to NULL, empties metadata and tags, and appends a $erased event with no append id.',
                 HINT = 'Let the constraint pass both: CHECK (data IS NULL OR type = ''$erased'' OR ...).';
         END;
+    ELSE
+        -- Those that were being scheduled during the first erasure.
+        PERFORM eventloom._check_triggers('eventloom.timers', 'DELETE');
+        DELETE FROM eventloom.timers t WHERE t.tenant = erase_stream.tenant AND t.stream = erase_stream.stream;
     END IF;
 
     PERFORM eventloom._audit('erase_stream', tenant,

@@ -41,7 +41,9 @@ BEGIN
         PERFORM eventloom._require_read_committed('continue_from'), eventloom._take_projection(projection.name, projection.continue_from);
         earlier := eventloom._projection(projection.name, projection.continue_from);
         projection.started_at := earlier.started_at;
-    ELSIF projection.mode = 'inline' AND projection.started_at IS NULL THEN
+    ELSIF projection.started_at IS NOT NULL THEN
+        PERFORM eventloom._require_read_committed('start => ''now''');
+    ELSIF projection.mode = 'inline' THEN
         SELECT sum(eventloom._head(t.tenant)) INTO history FROM eventloom.tenants t WHERE t.state = ANY (eventloom._states('write'));
         IF history >= 10000 THEN
             RAISE NOTICE 'all appends wait while projection "%" is built from % events', projection.name, history

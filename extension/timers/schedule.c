@@ -4,10 +4,13 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
+#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#include "base/name.h"
 #include "commit/posts.h"
 #include "log/command.h"
 #include "log/metadata.h"
@@ -20,6 +23,38 @@ PG_FUNCTION_INFO_V1(eventloom_schedule_append);
 PG_FUNCTION_INFO_V1(eventloom_cancel_scheduled);
 
 bool schedule_is_frozen;
+
+static bool
+is_erased(const text *tenant, const text *stream)
+{
+	EventReader *reader = event_reader_open(tenant, SnapshotSelf);
+	const Event *last = event_reader_last_of_stream(reader, stream);
+	bool erased = last != NULL && name_is(last->type, EVENT_TYPE_ERASED);
+
+	event_reader_close(reader);
+	return erased;
+}
+
+/* A timer that the snapshot cannot see would stay, though the caller is told that there is none. */
+static bool
+cancel(const text *tenant, const text *key)
+{
+	static Statement delete = {"SELECT eventloom._cancel($1, $2)"};
+	static Statement find = {"SELECT true FROM eventloom.timers WHERE (tenant, key) = ($1, $2)"};
+	const Argument *arguments = ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(key));
+	NullableDatum hidden = {.isnull = true};
+
+	if (DatumGetBool(privileged_value(&delete, arguments).value))
+		return true;
+	if (IsolationUsesXactSnapshot())
+		privileged_latest_rows(&find, arguments, privileged_keep_value, &hidden);
+	if (!hidden.isnull)
+		ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+						errmsg("could not serialize access: the timer was scheduled after this "
+							   "transaction's snapshot"),
+						errhint("Run the transaction again.")));
+	return false;
+}
 
 /* schedule_append(key, due_at, stream, expected, events, tenant) */
 Datum
@@ -49,6 +84,13 @@ eventloom_schedule_append(PG_FUNCTION_ARGS)
 	states_require(tenant, write_intent_declare(tenant), ACTION_APPEND);
 
 	posts_add(AGENDA_TIMERS, tenant, true);
+
+	/* It would lapse, and until then keep events for a stream that must have none. */
+	if (is_erased(tenant, stream))
+	{
+		(void) cancel(tenant, key);
+		PG_RETURN_VOID();
+	}
 	wakeup_at_commit(WAKEUP_RUNNERS, NULL);
 	privileged_value(&schedule, ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(key),
 										  TIME_ARGUMENT(due_at), TEXT_ARGUMENT(stream),
@@ -62,7 +104,6 @@ eventloom_schedule_append(PG_FUNCTION_ARGS)
 Datum
 eventloom_cancel_scheduled(PG_FUNCTION_ARGS)
 {
-	static Statement cancel = {"SELECT eventloom._cancel($1, $2)"};
 	text *tenant = caller_readable_tenant(fcinfo, 1, ACCESS_WRITE);
 	text *key = call_name(fcinfo, 0, "key", MAX_LABEL_BYTES);
 
@@ -71,5 +112,5 @@ eventloom_cancel_scheduled(PG_FUNCTION_ARGS)
 		PG_RETURN_BOOL(false);
 	scope_require_writable(tenant);
 	posts_add(AGENDA_TIMERS, tenant, true);
-	return privileged_value(&cancel, ARGUMENTS(TEXT_ARGUMENT(tenant), TEXT_ARGUMENT(key))).value;
+	PG_RETURN_BOOL(cancel(tenant, key));
 }

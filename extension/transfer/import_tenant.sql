@@ -267,6 +267,7 @@ BEGIN
     IF fault IS NOT NULL THEN
         PERFORM eventloom._refuse_export(fault);
     END IF;
+    PERFORM eventloom._continue_late_projections(tenant, header);
     PERFORM eventloom._start_late_projections(tenant, header);
     IF NOT header ? 'tables' THEN
         RETURN;

@@ -45,6 +45,44 @@ CREATE OR REPLACE FUNCTION eventloom._timer_fault(tenant text) RETURNS text
     WHERE t.tenant = $1 AND (jsonb_typeof(t.metadata) <> 'object' OR NOT isfinite(t.scheduled_at) OR NOT isfinite(t.failed_at)) LIMIT 1
 $$;
 
+-- A version that continues another, and of which the export knows nothing, takes the place of the last version before it
+-- that the export has. Starting anew, it would repeat all that those have done.
+CREATE OR REPLACE FUNCTION eventloom._continue_late_projections(tenant text, header jsonb) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    projection eventloom.projections;
+    earlier record;
+BEGIN
+    FOR projection IN
+        SELECT p.* FROM eventloom.projections p
+        LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (tenant, p.name, p.version)
+        WHERE p.continue_from IS NOT NULL AND p.mode <> 'inline' AND eventloom._exported_mode(header, p.name, p.version) IS NULL
+          AND coalesce(eventloom._passed(tenant, p.name, p.version), c.tenant_offset, 0) = 0
+    LOOP
+        SELECT v.*, eventloom._start_of(tenant, projection.name, v.version) AS start,
+               eventloom._open_streams(tenant, projection.name, v.version) AS open INTO earlier
+        FROM (SELECT c.version, coalesce(eventloom._passed(tenant, c.name, c.version), c.tenant_offset) AS passed
+              FROM eventloom.checkpoints c WHERE (c.tenant, c.name) = (tenant, projection.name)
+              UNION ALL
+              SELECT (p ->> 'version')::integer, eventloom._head(tenant) FROM jsonb_array_elements(header -> 'projections') p
+              WHERE p @> jsonb_build_object('name', projection.name, 'mode', 'inline')) v
+        WHERE v.version <= projection.continue_from AND v.version <> projection.version AND v.passed > 0
+        ORDER BY v.version DESC, v.passed DESC LIMIT 1;
+        CONTINUE WHEN NOT FOUND;
+
+        PERFORM eventloom._check_triggers('eventloom.checkpoints', 'INSERT, UPDATE'), eventloom._check_triggers('eventloom.starts', 'INSERT'),
+                eventloom._check_triggers('eventloom.held_streams', 'INSERT');
+        IF projection.mode = 'external' THEN
+            earlier.passed := (SELECT least(earlier.passed, min(h.tenant_offset - 1)) FROM unnest(earlier.open) h);
+        END IF;
+        PERFORM eventloom._start_after(tenant, projection, earlier.start) WHERE earlier.start > 0;
+        PERFORM eventloom._insert_checkpoint(tenant, projection.name, projection.version);
+        PERFORM eventloom._set_place(tenant, projection.name, projection.version, earlier.passed, earlier.open);
+    END LOOP;
+END
+$$;
+
 -- A projection that started "now", and of which the export knows nothing, must not get the events from before then.
 CREATE OR REPLACE FUNCTION eventloom._start_late_projections(tenant text, header jsonb) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$

@@ -137,6 +137,8 @@ BEGIN
         'kept', ARRAY(SELECT c.relation::text FROM eventloom._row_counts(tenant,
                           ARRAY(SELECT t.relation FROM eventloom._row_tables t
                                 WHERE t.relation <> ALL (models || exported) ORDER BY t.name)) c),
+        'paused', ARRAY(SELECT jsonb_build_array(c.name, c.version) FROM eventloom.checkpoints c
+                        WHERE c.tenant = tenant AND c.attempts > 0 AND c.failed_offset IS NULL),
         'captures', eventloom._capture_digests(tenant, header),
         'erased', CASE WHEN state <> 'deleted' THEN eventloom._erased_rows(tenant, header) END,
         -- For each checkpoint, the last event that it has passed and the export may have too.
@@ -228,6 +230,8 @@ BEGIN
         DELETE FROM eventloom.retention_decisions d
         WHERE d.tenant = tenant AND d.decision = 'delete' AND (d.hold_until > clock_timestamp()) IS NOT TRUE;
     END IF;
+    UPDATE eventloom.checkpoints c SET attempts = 1, retry_at = NULL FROM jsonb_array_elements(before -> 'paused') p
+    WHERE c.tenant = tenant AND jsonb_build_array(c.name, c.version) = p;
     PERFORM eventloom._pass_through_state(tenant, state), eventloom._wake(tenant);
     PERFORM eventloom._audit('restore_tenant', tenant, eventloom._export_summary(header) || jsonb_build_object(
         'state', state, 'replaced_head', before -> 'head', 'erasures', cardinality(streams), 'warnings', warnings));
