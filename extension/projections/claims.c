@@ -67,10 +67,8 @@ next_candidate(Search *search, const Projection *projection)
 
 		if (states_allow(tenants_state(tenant), ACTION_READ))
 			from = privileged_value(&query, ARGUMENTS(PROGRESS_ARGUMENTS(tenant, projection)));
-		if (from.isnull)
+		if (from.isnull || DatumGetTimestampTz(from.value) > GetCurrentTimestamp())
 			agenda_drop(&visit);
-		else if (DatumGetTimestampTz(from.value) > GetCurrentTimestamp())
-			agenda_await_post(&visit, DatumGetTimestampTz(from.value));
 		else
 			return tenant;
 	}

@@ -73,6 +73,7 @@ find_due(const Projection *projection, TimestampTz after, TimestampTz up_to)
 {
 	static Statement timers = {"SELECT * FROM eventloom._due_timers($1, $2)"};
 	static Statement retries = {"SELECT * FROM eventloom._due_retries($1, $2, $3, $4)"};
+	static Statement leases = {"SELECT * FROM eventloom._due_leases($1, $2, $3, $4)"};
 	static Statement old_retries = {
 		"SELECT CASE WHEN c.retry_at <= $2 THEN c.tenant END, c.retry_at"
 		" FROM eventloom.checkpoints c WHERE (c.name, c.version) = ($3, $4) AND c.retry_at > $1"};
@@ -82,8 +83,10 @@ find_due(const Projection *projection, TimestampTz after, TimestampTz up_to)
 	if (projection == NULL && !is_old)
 		privileged_latest_rows(&timers, ARGUMENTS(TIME_ARGUMENT(after), TIME_ARGUMENT(up_to)),
 							   keep_found, &found);
-	else if (projection != NULL && projection->mode != PROJECTION_EXTERNAL)
-		privileged_latest_rows(is_old ? &old_retries : &retries,
+	else if (projection != NULL)
+		privileged_latest_rows(is_old									 ? &old_retries
+							   : projection->mode == PROJECTION_EXTERNAL ? &leases
+																		 : &retries,
 							   ARGUMENTS(TIME_ARGUMENT(after), TIME_ARGUMENT(up_to),
 										 TEXT_ARGUMENT(projection->name),
 										 INT4_ARGUMENT(projection->version)),

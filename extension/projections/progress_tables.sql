@@ -1,6 +1,7 @@
 -- What a projection keeps for a tenant beside its checkpoint.
 
 CREATE INDEX checkpoints_due ON eventloom.checkpoints (name, version, retry_at) WHERE retry_at IS NOT NULL;
+CREATE INDEX checkpoints_leased ON eventloom.checkpoints (name, version, lease_until) WHERE lease_until IS NOT NULL;
 
 CREATE TABLE eventloom.starts (
     tenant        text COLLATE "C" NOT NULL,

@@ -123,3 +123,25 @@ def test_batches_leave_nothing_in_lasting_memory(request, runner):
     assert db.value("""SELECT count(*) FILTER (WHERE step > 0)
                        FROM (SELECT bytes - lag(bytes) OVER (ORDER BY batch) FROM sizes) s (step)
                     """) < 30
+
+
+@pytest.mark.slow
+def test_leased_tenants_leave_the_agenda_and_return_when_the_lease_ends(db):
+    """More of them than it holds would otherwise make every claim a sweep."""
+    db.execute("""SELECT eventloom.enable_multi_tenancy();
+                  SELECT eventloom.create_projection('mailer', 1, mode => 'external')""")
+    db.execute("""DO $$ BEGIN FOR n IN 1..17000 LOOP
+        PERFORM eventloom.create_tenant(n::text);
+        PERFORM eventloom.append(eventloom.set_tenant(n::text), 's', 0, NULL, '{"type": "A"}');
+        IF n % 500 = 0 THEN COMMIT; END IF; END LOOP; END $$""")
+    db.execute("""INSERT INTO eventloom.checkpoints (tenant, name, version, token, lease_until)
+                  SELECT tenant, 'mailer', 1, 1, now() + '1 h' FROM eventloom.tenants""")
+    claim = "SELECT tenant FROM eventloom.claim_tenant('mailer', 1, '200 ms')"
+    with db.connect() as conn:
+        assert conn.execute(claim).fetchall() == []
+        [(plan,)] = conn.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {claim}").fetchall()
+        assert plan[0]["Plan"]["Shared Hit Blocks"] < 1000
+
+        conn.execute("SELECT eventloom.release_claim('mailer', 1, 1, eventloom.set_tenant('7'))")
+        assert conn.execute(claim).fetchall() == [("7",)]
+        assert wait_until(lambda: conn.execute(claim).fetchall(), timeout=20) == [("7",)]
