@@ -17,10 +17,11 @@ CREATE OR REPLACE FUNCTION eventloom.validate_tenancy()
     SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
     SELECT * FROM (TABLE eventloom._isolation_findings
                    UNION ALL TABLE eventloom._handler_findings
+                   UNION ALL TABLE eventloom._upcaster_findings
                    UNION ALL TABLE eventloom._capture_findings
                    UNION ALL TABLE eventloom._log_findings
                    UNION ALL TABLE eventloom._move_findings) findings
     ORDER BY severity, rule, object, problem
 $$;
 COMMENT ON FUNCTION eventloom.validate_tenancy IS
-    'Finds ways from one tenant to another''s data, and broken projections, captures and logs. No rows on a healthy store.';
+    'Finds ways from one tenant to another''s data, and broken projections, upcasters, captures and logs. No rows on a healthy store.';

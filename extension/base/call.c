@@ -41,25 +41,29 @@ value_size(Datum value)
 	return toast_raw_datum_size(value) - VARHDRSZ;
 }
 
-text *
-call_name(FunctionCallInfo fcinfo, int position, const char *name, int limit)
+static text *
+checked_name(Datum value, const char *name, int limit)
 {
-	Datum value = call_required(fcinfo, position, name);
-
 	input_check_name(value_size(value), limit, ARGUMENT_PLACE(name));
 	return DatumGetTextPP(value);
 }
 
 text *
-call_append_id(FunctionCallInfo fcinfo, int position)
+call_name(FunctionCallInfo fcinfo, int position, const char *name, int limit)
 {
-	Datum value = PG_GETARG_DATUM(position);
-	Oid type = get_fn_expr_argtype(fcinfo->flinfo, position);
+	return checked_name(call_required(fcinfo, position, name), name, limit);
+}
+
+text *
+call_any_name(FunctionCallInfo fcinfo, int position, const char *name, int limit)
+{
+	Oid type;
 	Oid output;
 	bool varlena;
 
-	if (PG_ARGISNULL(position))
+	if (!call_has(fcinfo, position))
 		return NULL;
+	type = get_fn_expr_argtype(fcinfo->flinfo, position);
 	if (type != TEXTOID && OidIsValid(type))
 		type = getBaseType(type);
 
@@ -67,18 +71,30 @@ call_append_id(FunctionCallInfo fcinfo, int position)
 	{
 		case TEXTOID:
 		case VARCHAROID:
-			return call_name(fcinfo, position, "append_id", MAX_LABEL_BYTES);
+			return call_name(fcinfo, position, name, limit);
+		case NAMEOID:
+		case BPCHAROID:
 		case UUIDOID:
 		case INT2OID:
 		case INT4OID:
 		case INT8OID:
-			getTypeOutputInfo(type, &output, &varlena);
-			return cstring_to_text(OidOutputFunctionCall(output, value));
+			break;
 		default:
-			input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE("append_id"),
+			input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE(name),
 						 psprintf("must be text, varchar, uuid or an integer, not %s",
 								  format_type_be(type)));
 	}
+	getTypeOutputInfo(type, &output, &varlena);
+	return checked_name(type == BPCHAROID ? DirectFunctionCall1(rtrim1, PG_GETARG_DATUM(position))
+										  : CStringGetTextDatum(OidOutputFunctionCall(
+												output, PG_GETARG_DATUM(position))),
+						name, limit);
+}
+
+text *
+call_append_id(FunctionCallInfo fcinfo, int position)
+{
+	return call_any_name(fcinfo, position, "append_id", MAX_LABEL_BYTES);
 }
 
 text *

@@ -22,7 +22,11 @@ extern Datum call_required(FunctionCallInfo fcinfo, int position, const char *na
 
 extern text *call_name(FunctionCallInfo fcinfo, int position, const char *name, int limit);
 
-/* NULL, or the text that a cast would give, so 7 and '7' are one id. */
+/*
+ * For an argument that may be anycompatible: NULL, or the text that a cast would give,
+ * so 7 and '7' are one name.
+ */
+extern text *call_any_name(FunctionCallInfo fcinfo, int position, const char *name, int limit);
 extern text *call_append_id(FunctionCallInfo fcinfo, int position);
 
 /* A prefix of stream names, or a bound on them; empty if NULL. */

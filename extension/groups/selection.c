@@ -43,6 +43,7 @@ choose(Choice *choice, const Event *event, text *stream, int32 attempts)
 	values[ENVELOPE_COLUMNS] = Int32GetDatum(attempts);
 	values[ENVELOPE_COLUMNS + 1] = Int64GetDatum(selection->token);
 	call_add_row(selection->rows, values, nulls);
+	envelope_release(event, values);
 	selection->events[selection->count++] =
 		(Mark){stream, event->stream_version, event->tenant_offset, attempts};
 	barrier_include(&choice->barrier, event->tenant_offset, event->writer);

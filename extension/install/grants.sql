@@ -10,6 +10,7 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
 
     'eventloom_reader', '{
         read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, imported_offset, load_stream,
+        offset_at, event_types, _read_log_0_1, _read_query_0_1, _wait_for_events_0_1,
         checkpoint, save_checkpoint, claim_tenant, release_claim, wait_for_events, wait_for_projection,
         projection_status, _projection_status, _status_scope, _status_tenants, _claim_among,
         claim_events, _claim_events_among, ack_events, nack_event, parked_events,
@@ -26,7 +27,8 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         enable_multi_tenancy, create_tenant, grant_tenant, revoke_tenant, activate_tenant, suspend_tenant,
         decide_retention, delete_tenant,
         protect_table, unprotect_table, declare_global_key, undeclare_global_key, validate_tenancy, run_as_owner,
-        erase_stream, import_events, export_tenant, import_tenant, restore_tenant,
+        define_event_type, undefine_event_type, require_event_types, create_upcaster, drop_upcaster, event_types,
+        erase_stream, redact_events, import_events, export_tenant, import_tenant, restore_tenant,
         create_projection, create_inline_projection, adopt_projection, drop_projection, run_projections,
         alter_projection, rebuild_projection, apply_projections, pause_projection, resume_projection, skip_event,
         lock_projection, replay_projection, retry_parked, skip_parked,

@@ -18,6 +18,7 @@
 #include "commit/prepared.h"
 #include "commit/standbys.h"
 #include "commit/wakeup.h"
+#include "definitions/upcast.h"
 #include "log/append.h"
 #include "log/metadata.h"
 #include "log/on_commit.h"
@@ -27,6 +28,7 @@
 #include "projections/launcher.h"
 #include "projections/projections.h"
 #include "store/catalog.h"
+#include "store/envelope.h"
 #include "tenancy/fence.h"
 #include "tenancy/scope.h"
 #include "tenancy/turns.h"
@@ -52,6 +54,7 @@ void
 _PG_init(void)
 {
 	/* These let earlier folders reach later ones without including them. */
+	envelope_hook = upcast;
 	append_hook = inline_project;
 	append_has_handlers_hook = has_inline_projections;
 	wakeup_needs_runners_hook = has_async_projections;

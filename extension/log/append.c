@@ -24,6 +24,7 @@
 #include "commit/group_commit.h"
 #include "commit/posts.h"
 #include "commit/wakeup.h"
+#include "definitions/rules.h"
 #include "log/append.h"
 #include "log/event_id.h"
 #include "log/retry.h"
@@ -93,7 +94,7 @@ static void
 check_condition(EventReader *reader, const AppendCondition *condition)
 {
 	const Event *match = query_scan_next(
-		query_scan_begin(reader, &condition->query, condition->after, PG_INT64_MAX));
+		query_scan_begin(reader, &condition->query, condition->after, PG_INT64_MAX, false));
 
 	if (match == NULL)
 		return;
@@ -133,12 +134,12 @@ append_refuse_version(const AppendEntry *entry, int64 version)
 
 /* Checks the entry's expectation and returns the stream's version before it. */
 static int64
-check_entry(EventReader *reader, const AppendEntry *entry, bool erasing)
+check_entry(EventReader *reader, const AppendEntry *entry, bool may_be_closed)
 {
 	const Event *last = event_reader_last_of_stream(reader, entry->stream);
 	int64 version = last != NULL ? last->stream_version : 0;
 
-	if (entry->event_count > 0 && !erasing)
+	if (entry->event_count > 0 && !may_be_closed)
 		append_require_open(last);
 	if (entry->previous != NULL)
 		version = entry->previous->version_after;
@@ -159,7 +160,8 @@ number_events(EventReader *reader, AppendCommand *command)
 	{
 		AppendEntry *entry = &command->entries[e];
 
-		entry->version_after = check_entry(reader, entry, command->erasing);
+		entry->version_after =
+			check_entry(reader, entry, command->erasing && event_ends_stream(command->events));
 		for (int i = 0; i < entry->event_count; i++)
 		{
 			Event *event = &command->events[done++];
@@ -238,6 +240,7 @@ append_execute(AppendCommand *command)
 	EventWriter *writer;
 	EventReader *reader;
 	TenantState state;
+	Breach breach;
 	bool retry;
 
 	/* A standby would refuse the writer's table lock, with a less helpful error. */
@@ -246,6 +249,7 @@ append_execute(AppendCommand *command)
 	reader = event_reader_open(command->tenant, SnapshotSelf);
 	event_reader_open_indexes(reader);
 	warm_up(reader, command);
+	breach = rules_check(command->events, command->event_count, command->captured);
 
 	state = append_lock_tenant(command->tenant);
 	states_require(command->tenant, state, command->erasing ? ACTION_ERASE : ACTION_APPEND);
@@ -253,6 +257,7 @@ append_execute(AppendCommand *command)
 	retry = command->append_id != NULL && retry_find(reader, command);
 	if (!retry)
 	{
+		rules_enforce(breach);
 		if (command->condition != NULL)
 			check_condition(reader, command->condition);
 		number_events(reader, command);

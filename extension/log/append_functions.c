@@ -1,6 +1,6 @@
 /*
  * append_functions.c
- *		SQL: the functions that append, at once or at the commit, and the mark of an erasure.
+ *		SQL: the functions that append, at once or at the commit, and the marks.
  */
 #include "postgres.h"
 
@@ -22,6 +22,7 @@ PG_FUNCTION_INFO_V1(eventloom_append_many);
 PG_FUNCTION_INFO_V1(eventloom_append_if);
 PG_FUNCTION_INFO_V1(eventloom_close_stream);
 PG_FUNCTION_INFO_V1(eventloom_append_erased);
+PG_FUNCTION_INFO_V1(eventloom_append_redacted);
 
 static ExpectedVersion
 expected_argument(FunctionCallInfo fcinfo, int position)
@@ -48,7 +49,7 @@ execute(Rows *rows, AppendCommand *command)
 
 	for (int i = 0; i < command->event_count; i++)
 	{
-		envelope_values(&command->events[i], values, nulls);
+		envelope_stored_values(&command->events[i], values, nulls);
 		values[RESULT_WAS_RETRY] = BoolGetDatum(retry);
 		nulls[RESULT_WAS_RETRY] = false;
 		call_add_row(rows, values, nulls);
@@ -141,6 +142,18 @@ eventloom_append_if(PG_FUNCTION_ARGS)
 	return execute(&rows, &command);
 }
 
+/* Redactions must be able to go on, and retries to read their marks. */
+static text *
+stream_to_end(FunctionCallInfo fcinfo, int position)
+{
+	text *stream = call_name(fcinfo, position, "stream", MAX_STREAM_BYTES);
+
+	if (name_is(stream, REDACTIONS_STREAM))
+		input_refuse(ERRCODE_INVALID_PARAMETER_VALUE, ARGUMENT_PLACE("stream"),
+					 "names the record of redactions, which cannot be closed or erased");
+	return stream;
+}
+
 /* close_stream(stream, expected, tenant) */
 Datum
 eventloom_close_stream(PG_FUNCTION_ARGS)
@@ -151,15 +164,16 @@ eventloom_close_stream(PG_FUNCTION_ARGS)
 
 	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
 	command.tenant = caller_tenant(fcinfo, 2, ACCESS_WRITE);
-	stream = call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES);
+	stream = stream_to_end(fcinfo, 0);
 	command_single_event(&command, stream, expected_argument(fcinfo, 1),
 						 cstring_to_text(EVENT_TYPE_CLOSED), NULL);
 	return execute(&rows, &command);
 }
 
-/* _append_erased(tenant, stream), the last step of erase_stream */
-Datum
-eventloom_append_erased(PG_FUNCTION_ARGS)
+/* For an administrator's call whose first argument is the tenant. */
+static Datum
+append_mark(FunctionCallInfo fcinfo, text *stream, ExpectedVersion expected, const char *type,
+			Jsonb *data)
 {
 	AppendCommand command = {.erasing = true};
 	Rights previous;
@@ -169,10 +183,25 @@ eventloom_append_erased(PG_FUNCTION_ARGS)
 	call_begin_rows(&rows, fcinfo, RESULT_COLUMNS);
 	scope_require_access(ACCESS_ADMINISTER);
 	command.tenant = call_name(fcinfo, 0, "tenant", MAX_TENANT_BYTES);
-	command_single_event(&command, call_name(fcinfo, 1, "stream", MAX_STREAM_BYTES),
-						 EXPECT_STREAM_EXISTS, cstring_to_text(EVENT_TYPE_ERASED), NULL);
+	command_single_event(&command, stream, expected, cstring_to_text(type), data);
 	previous = actor_begin();
 	result = execute(&rows, &command);
 	actor_end(previous);
 	return result;
+}
+
+/* _append_erased(tenant, stream), the last step of erase_stream */
+Datum
+eventloom_append_erased(PG_FUNCTION_ARGS)
+{
+	return append_mark(fcinfo, stream_to_end(fcinfo, 1), EXPECT_STREAM_EXISTS, EVENT_TYPE_ERASED,
+					   NULL);
+}
+
+/* _append_redacted(tenant, data) */
+Datum
+eventloom_append_redacted(PG_FUNCTION_ARGS)
+{
+	return append_mark(fcinfo, cstring_to_text(REDACTIONS_STREAM), EXPECT_ANY, EVENT_TYPE_REDACTED,
+					   call_document(fcinfo, 1, "data"));
 }

@@ -122,7 +122,7 @@ command_single_event(AppendCommand *command, text *stream, ExpectedVersion expec
 	command->event_count = 1;
 	command->events = palloc0(sizeof(Event));
 	validation_set_content(command->events,
-						   &(EventContent){type, PointerGetDatum(data), .may_end_stream = true},
+						   &(EventContent){type, PointerGetDatum(data), .may_be_mark = true},
 						   NUMBERED_PLACE("event", 1, NULL));
 	command_set_only_entry(command, stream, expected);
 }

@@ -31,7 +31,8 @@ typedef struct AppendCommand
 	int entry_count;
 	Event *events; /* the caller's part: type, data, metadata, tags */
 	int event_count;
-	bool erasing; /* may append to a closed stream, and to a suspended tenant */
+	bool erasing; /* the mark of an erasure or a redaction, which a suspended tenant takes too */
+	bool captured;
 } AppendCommand;
 
 /* Each of these fills in entries and events of a zeroed command. */
@@ -39,7 +40,7 @@ extern void command_parse_events(AppendCommand *command, text *stream, ExpectedV
 								 Jsonb *events, const Place *place);
 extern void command_parse_appends(AppendCommand *command, Jsonb *appends, const Place *place);
 
-/* One event with empty metadata and tags, and data too if NULL. It may end its stream. */
+/* One event with empty metadata and tags, and data too if NULL. It may be a mark. */
 extern void command_single_event(AppendCommand *command, text *stream, ExpectedVersion expected,
 								 text *type, Jsonb *data);
 

@@ -14,6 +14,7 @@
 
 #include "base/name.h"
 #include "commit/counters.h"
+#include "definitions/rules.h"
 #include "log/append.h"
 #include "log/forecast.h"
 #include "log/retry.h"
@@ -96,6 +97,8 @@ forecast_command(AppendCommand *command, Forecast *forecast)
 		counters_add(COUNTER_RETRIES, 1);
 		return false;
 	}
+
+	rules_enforce(rules_check(command->events, command->event_count, false));
 
 	/* A handler or a trigger could append between two queued commands. */
 	if (queue_find_stream(command->tenant, entry->stream, &before))

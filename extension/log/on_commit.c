@@ -40,6 +40,7 @@ name_command(void *state)
 static void
 execute(Queued *queued)
 {
+	queued->command.captured = queued->subject != NULL;
 	if (queued->filter == NULL || queued->filter(&queued->command, queued->subject))
 		(void) append_execute(&queued->command);
 }

@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "base/name.h"
+#include "definitions/definitions.h"
 #include "log/query.h"
 
 void
@@ -30,6 +32,7 @@ query_parse(EventQuery *query, const JsonbValue *value, const Place *place)
 		input_object(&element, keys, values, here);
 		item->type_count =
 			input_labels(&values[0], MAX_QUERY_TYPES, &item->types, KEY_PLACE("types", here));
+		item->type_count = definitions_add_names(&item->types, item->type_count);
 		item->tag_count = input_labels(&values[1], MAX_TAGS, &item->tags, KEY_PLACE("tags", here));
 	}
 }
@@ -47,4 +50,20 @@ query_parse_condition(AppendCondition *condition, Jsonb *document, const Place *
 	query_parse(&condition->query, &values[0], KEY_PLACE("query", place));
 	condition->after =
 		input_is_unset(&values[1]) ? 0 : input_offset(&values[1], KEY_PLACE("after", place));
+}
+
+bool
+query_item_matches(const QueryItem *item, const Event *event)
+{
+	return (item->type_count == 0 || name_in_list(event->type, item->types, item->type_count)) &&
+		   (item->tag_count == 0 || event_has_tags(event, item->tags, item->tag_count));
+}
+
+bool
+query_matches(const EventQuery *query, const Event *event)
+{
+	for (int i = 0; i < query->item_count; i++)
+		if (query_item_matches(&query->items[i], event))
+			return true;
+	return false;
 }

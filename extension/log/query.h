@@ -11,7 +11,10 @@
 #define MAX_QUERY_ITEMS 1000
 #define MAX_QUERY_TYPES 1000
 
-/* An event matches if it has any of the types and all of the tags. No types: any. */
+/*
+ * An event matches if it has any of the types and all of the tags. No types: any.
+ * The types include the other names that upcasters give them.
+ */
 typedef struct QueryItem
 {
 	text **types;
@@ -37,11 +40,14 @@ typedef struct AppendCondition
 extern void query_parse(EventQuery *query, const JsonbValue *value, const Place *place);
 extern void query_parse_condition(AppendCondition *condition, Jsonb *document, const Place *place);
 
-/* Yields the matching events in offset order. It has the reader to itself meanwhile. */
+extern bool query_item_matches(const QueryItem *item, const Event *event);
+extern bool query_matches(const EventQuery *query, const Event *event);
+
+/* Yields the matching events by offset. It has the reader to itself meanwhile. */
 typedef struct QueryScan QueryScan;
 
 extern QueryScan *query_scan_begin(EventReader *reader, const EventQuery *query, int64 after_offset,
-								   int64 up_to);
+								   int64 up_to, bool backward);
 extern const Event *query_scan_next(QueryScan *scan);
 
 #endif

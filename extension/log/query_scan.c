@@ -11,6 +11,8 @@
  * list that rules nothing out can be left unread for a while, and a query whose
  * tags are on every event becomes a pass over the log. So does one with an item
  * without tags.
+ *
+ * A backward scan works with negated offsets, which then ascend too.
  */
 #include "postgres.h"
 
@@ -56,6 +58,7 @@ typedef struct ItemScan
 struct QueryScan
 {
 	EventReader *reader;
+	int sign;				   /* of its offsets */
 	const QueryItem *untagged; /* or NULL */
 	binaryheap *tagged;		   /* of ItemScan, the least candidate first */
 	int max_read_ahead;
@@ -83,8 +86,10 @@ tag_seek(QueryScan *scan, TagList *list, int64 target)
 		list->capacity *= 2;
 		list->offsets = repalloc(list->offsets, list->capacity * sizeof(int64));
 	}
-	list->count =
-		event_reader_tagged(scan->reader, list->tag, target, list->offsets, list->capacity);
+	list->count = event_reader_tagged(scan->reader, list->tag, scan->sign * target, scan->sign < 0,
+									  list->offsets, list->capacity);
+	for (int i = 0; i < list->count; i++)
+		list->offsets[i] *= scan->sign;
 	list->complete = list->count < list->capacity;
 	list->next = 0;
 	return list->count > 0 ? list->offsets[0] : NO_OFFSET;
@@ -126,13 +131,6 @@ item_seek(QueryScan *scan, ItemScan *item, int64 target)
 		target = found;
 	}
 	item->candidate = target;
-}
-
-static bool
-item_matches(const QueryItem *item, const Event *event)
-{
-	return (item->type_count == 0 || name_in_list(event->type, item->types, item->type_count)) &&
-		   (item->tag_count == 0 || event_has_tags(event, item->tags, item->tag_count));
 }
 
 static int
@@ -202,7 +200,8 @@ add_item(QueryScan *scan, QueryItem source)
 }
 
 QueryScan *
-query_scan_begin(EventReader *reader, const EventQuery *query, int64 after_offset, int64 up_to)
+query_scan_begin(EventReader *reader, const EventQuery *query, int64 after_offset, int64 up_to,
+				 bool backward)
 {
 	QueryScan *scan = palloc0(sizeof(QueryScan));
 	int count = query->item_count;
@@ -210,9 +209,18 @@ query_scan_begin(EventReader *reader, const EventQuery *query, int64 after_offse
 	int list_count = 1;
 
 	scan->reader = reader;
-	scan->position = after_offset;
-	scan->up_to = Min(up_to, NO_OFFSET - 1);
-	if (after_offset >= scan->up_to)
+	if (backward)
+	{
+		/* Beyond the head are the entries of aborted appends. */
+		const Event *head = event_reader_head(reader);
+
+		up_to = Min(up_to, head != NULL ? head->tenant_offset : 0);
+	}
+	up_to = Min(up_to, NO_OFFSET - 1);
+	scan->sign = backward ? -1 : 1;
+	scan->position = backward ? -up_to - 1 : after_offset;
+	scan->up_to = backward ? -after_offset - 1 : up_to;
+	if (after_offset >= up_to)
 		return scan;
 
 	for (int i = 0; i < count; i++)
@@ -229,8 +237,10 @@ query_scan_begin(EventReader *reader, const EventQuery *query, int64 after_offse
 			end++;
 		add_item(scan, merge_items(items + first, end - first));
 	}
-	if (scan->untagged != NULL)
-		event_reader_scan_log(reader, after_offset + 1, scan->up_to);
+	if (scan->untagged != NULL && backward)
+		event_reader_scan_log_backward(reader, after_offset + 1, up_to);
+	else if (scan->untagged != NULL)
+		event_reader_scan_log(reader, after_offset + 1, up_to);
 	return scan;
 }
 
@@ -252,15 +262,16 @@ next_candidate(QueryScan *scan)
 	if (scan->untagged != NULL)
 	{
 		event = event_reader_next(scan->reader);
-		scan->position = event != NULL ? event->tenant_offset : NO_OFFSET;
+		scan->position = event != NULL ? scan->sign * event->tenant_offset : NO_OFFSET;
 		return event;
 	}
 	first = first_item(scan);
 	scan->position = first != NULL ? first->candidate : NO_OFFSET;
 	if (scan->position > scan->up_to)
 		return NULL;
-	event = event_reader_at(scan->reader, scan->position);
-	if (event == NULL && scan->misses < MAX_MISSES && ++scan->misses == MAX_MISSES)
+	event = event_reader_at(scan->reader, scan->sign * scan->position);
+	if (event == NULL && scan->sign > 0 && scan->misses < MAX_MISSES &&
+		++scan->misses == MAX_MISSES)
 	{
 		int64 bound = event_reader_log_bound(scan->reader);
 
@@ -273,12 +284,13 @@ next_candidate(QueryScan *scan)
 static bool
 pass_position(QueryScan *scan, const Event *event)
 {
-	bool matches = event != NULL && scan->untagged != NULL && item_matches(scan->untagged, event);
+	bool matches =
+		event != NULL && scan->untagged != NULL && query_item_matches(scan->untagged, event);
 	ItemScan *item;
 
 	while ((item = first_item(scan)) != NULL && item->candidate <= scan->position)
 	{
-		matches = matches || (event != NULL && item_matches(&item->item, event));
+		matches = matches || (event != NULL && query_item_matches(&item->item, event));
 
 		/* The log may have ended, which a resting list would not notice. */
 		for (int t = 0; event == NULL && t < item->item.tag_count; t++)

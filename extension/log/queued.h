@@ -18,7 +18,7 @@ typedef struct Queued
 	AppendCommand command; /* for one stream, with no condition */
 	Author author;
 	QueuedFilter filter; /* or NULL */
-	const char *subject; /* for the filter */
+	const char *subject; /* for the filter: the captured table, or NULL */
 } Queued;
 
 /* The bytes have all but the tenant, and mean something only in this process. */

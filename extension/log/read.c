@@ -14,7 +14,9 @@
 #include "base/call.h"
 #include "base/name.h"
 #include "commit/barrier.h"
+#include "definitions/definitions.h"
 #include "log/command.h"
+#include "log/position.h"
 #include "log/snapshots.h"
 #include "store/envelope.h"
 #include "tenancy/caller.h"
@@ -26,6 +28,7 @@ PG_FUNCTION_INFO_V1(eventloom_read_query);
 PG_FUNCTION_INFO_V1(eventloom_read_append);
 PG_FUNCTION_INFO_V1(eventloom_stream_version);
 PG_FUNCTION_INFO_V1(eventloom_head_offset);
+PG_FUNCTION_INFO_V1(eventloom_offset_at);
 PG_FUNCTION_INFO_V1(eventloom_list_streams);
 
 #define UNBOUNDED PG_INT64_MAX
@@ -170,7 +173,24 @@ return_matches(Rows *rows, Read *read, QueryScan *scan, int64 wanted, const text
 	return call_end_rows(rows);
 }
 
-/* read_log(after_offset, max_count, up_to, types, tags, stream_prefix, tenant) */
+/* The signatures of 0.1.0 lack the argument. */
+static bool
+is_backward(FunctionCallInfo fcinfo, int position)
+{
+	return PG_NARGS() > position && DatumGetBool(call_required(fcinfo, position, "backward"));
+}
+
+static void
+check_after_event_id(Read *read, int64 after_offset, FunctionCallInfo fcinfo, int position)
+{
+	if (call_has(fcinfo, position))
+		position_require_event(read->reader, after_offset, PG_GETARG_UUID_P(position));
+}
+
+/*
+ * read_log(after_offset, max_count, up_to, types, tags, stream_prefix, tenant,
+ *          backward, after_event_id)
+ */
 Datum
 eventloom_read_log(PG_FUNCTION_ARGS)
 {
@@ -180,6 +200,7 @@ eventloom_read_log(PG_FUNCTION_ARGS)
 	int64 wanted;
 	int64 up_to;
 	text *prefix;
+	bool backward;
 	Rows rows;
 	Read read;
 
@@ -195,25 +216,30 @@ eventloom_read_log(PG_FUNCTION_ARGS)
 		filter.tag_count =
 			input_label_array(PG_GETARG_DATUM(4), MAX_TAGS, &filter.tags, ARGUMENT_PLACE("tags"));
 	prefix = call_stream_fragment(fcinfo, 5, "stream_prefix");
+	filter.type_count = definitions_add_names(&filter.types, filter.type_count);
+	backward = is_backward(fcinfo, 7);
+	check_after_event_id(&read, after_offset, fcinfo, 8);
 
 	keep_memory_for_pages();
 	if (filter.type_count + filter.tag_count + VARSIZE_ANY_EXHDR(prefix) == 0 &&
-		after_offset < up_to)
+		after_offset < up_to && !backward)
 	{
 		event_reader_scan_log(read.reader, after_offset + 1, up_to);
 		return return_scan(&rows, &read, wanted);
 	}
-	return return_matches(&rows, &read, query_scan_begin(read.reader, &query, after_offset, up_to),
+	return return_matches(&rows, &read,
+						  query_scan_begin(read.reader, &query, after_offset, up_to, backward),
 						  wanted, prefix);
 }
 
-/* read_query(query, after_offset, max_count, tenant) */
+/* read_query(query, after_offset, max_count, tenant, backward, after_event_id, up_to) */
 Datum
 eventloom_read_query(PG_FUNCTION_ARGS)
 {
 	EventQuery query;
 	JsonbValue root;
 	QueryScan *scan;
+	int64 after_offset;
 	Rows rows;
 	Read read;
 
@@ -221,7 +247,10 @@ eventloom_read_query(PG_FUNCTION_ARGS)
 	read = begin_read(fcinfo, 3);
 	root = input_root(call_document(fcinfo, 0, "query"));
 	query_parse(&query, &root, ARGUMENT_PLACE("query"));
-	scan = query_scan_begin(read.reader, &query, call_number(fcinfo, 1, "after_offset"), UNBOUNDED);
+	after_offset = call_number(fcinfo, 1, "after_offset");
+	check_after_event_id(&read, after_offset, fcinfo, 5);
+	scan = query_scan_begin(read.reader, &query, after_offset,
+							call_number_or(fcinfo, 6, "up_to", UNBOUNDED), is_backward(fcinfo, 4));
 	return return_matches(&rows, &read, scan, call_number_or(fcinfo, 2, "max_count", UNBOUNDED),
 						  NULL);
 }
@@ -278,6 +307,18 @@ eventloom_head_offset(PG_FUNCTION_ARGS)
 	Read read = begin_read(fcinfo, 0);
 	const Event *head = event_reader_head(read.reader);
 	int64 offset = head != NULL ? hand_out(&read, head)->tenant_offset : 0;
+
+	end_read(&read);
+	PG_RETURN_INT64(offset);
+}
+
+/* offset_at(moment, tenant) */
+Datum
+eventloom_offset_at(PG_FUNCTION_ARGS)
+{
+	Read read = begin_read(fcinfo, 1);
+	int64 offset =
+		position_at(read.reader, DatumGetInt64(call_required(fcinfo, 0, "moment")), &read.barrier);
 
 	end_read(&read);
 	PG_RETURN_INT64(offset);

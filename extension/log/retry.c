@@ -6,14 +6,17 @@
  * tags. Expectations, conditions, event ids and metadata may differ, because a retry may
  * have reloaded its state or carry a new trace id. No digest is stored: the
  * events themselves are compared, so an erased one leaves nothing to guess from.
+ * A redacted one is compared with what the retry would be after that redaction.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 
 #include "base/name.h"
+#include "base/pointer.h"
 #include "base/sqlstate.h"
 #include "commit/barrier.h"
+#include "log/redactions.h"
 #include "log/retry.h"
 
 #define FEWER_EVENTS "That command has fewer events."
@@ -21,23 +24,22 @@
 
 /* Tags are a set: a retry may list them in another order. */
 static bool
-same_tags(const Event *stored, const Event *retried)
+same_tags(const Event *stored, const Event *retried, bool may_have_lost)
 {
-	text **stored_tags;
-	text **retried_tags;
+	text **stored_tags = NULL;
+	text **retried_tags = NULL;
 	int count = event_labels(stored->tags, &stored_tags);
+	int retried_count = event_labels(retried->tags, &retried_tags);
 
-	if (event_labels(retried->tags, &retried_tags) != count)
-		return false;
 	for (int i = 0; i < count; i++)
-		if (!name_in_list(retried_tags[i], stored_tags, count))
+		if (!name_in_list(stored_tags[i], retried_tags, retried_count))
 			return false;
-	return true;
+	return may_have_lost || retried_count == count;
 }
 
 /* The first part in which they differ, or NULL. */
 static const char *
-difference(const Event *stored, const Event *retried, const text *stream)
+difference(const Event *stored, const Event *retried, const text *stream, Redacted redacted)
 {
 	if (!name_equals(stored->stream, stream))
 		return "stream";
@@ -45,10 +47,11 @@ difference(const Event *stored, const Event *retried, const text *stream)
 		return "type";
 	if (stored->data == (Datum) 0)
 		return NULL;
-	if (compareJsonbContainers(&DatumGetJsonbP(stored->data)->root,
-							   &DatumGetJsonbP(retried->data)->root) != 0)
+	if (compareJsonbContainers(
+			&DatumGetJsonbP(stored->data)->root,
+			&pointer_blank(DatumGetJsonbP(retried->data), redacted.pointers, false)->root) != 0)
 		return "data";
-	return same_tags(stored, retried) ? NULL : "tags";
+	return same_tags(stored, retried, redacted.is_redacted) ? NULL : "tags";
 }
 
 static void
@@ -63,9 +66,9 @@ refuse_reuse(const AppendCommand *command, const char *detail)
 
 static void
 require_same_event(const AppendCommand *command, int index, const text *stream,
-				   const Event *earlier)
+				   const Event *earlier, Redacted redacted)
 {
-	const char *part = difference(earlier, &command->events[index], stream);
+	const char *part = difference(earlier, &command->events[index], stream, redacted);
 
 	if (part != NULL)
 		refuse_reuse(command, psprintf("Event %d differs in its %s.", index + 1, part));
@@ -80,7 +83,7 @@ retry_require_same(const AppendCommand *earlier, const AppendCommand *command)
 
 		CHECK_FOR_INTERRUPTS();
 		event.stream = earlier->entries->stream;
-		require_same_event(command, i, command->entries->stream, &event);
+		require_same_event(command, i, command->entries->stream, &event, (Redacted){0});
 	}
 	if (earlier->event_count != command->event_count)
 		refuse_reuse(command,
@@ -100,6 +103,8 @@ retry_find(EventReader *reader, AppendCommand *command)
 {
 	const Event *first = event_reader_first_of_append(reader, command->append_id);
 	Barrier barrier = {0};
+	Redacted *redacted = NULL;
+	int64 first_offset;
 	int done = 0;
 
 	if (first == NULL)
@@ -109,8 +114,8 @@ retry_find(EventReader *reader, AppendCommand *command)
 	barrier_wait(first->writer);
 
 	/* The events of one append have consecutive offsets. */
-	event_reader_scan_log(reader, first->tenant_offset,
-						  first->tenant_offset + command->event_count);
+	first_offset = first->tenant_offset;
+	event_reader_scan_log(reader, first_offset, first_offset + command->event_count);
 	for (int e = 0; e < command->entry_count; e++)
 		for (int i = 0; i < command->entries[e].event_count; i++, done++)
 		{
@@ -120,7 +125,16 @@ retry_find(EventReader *reader, AppendCommand *command)
 			if (found == NULL)
 				refuse_reuse(command, FEWER_EVENTS);
 			event_copy(&stored, found);
-			require_same_event(command, done, command->entries[e].stream, &stored);
+			if (redacted == NULL && difference(&stored, &command->events[done],
+											   command->entries[e].stream, (Redacted){0}) != NULL)
+			{
+				redacted = redactions_find(reader, first_offset, command->event_count);
+				event_reader_scan_log(reader, stored.tenant_offset + 1,
+									  first_offset + command->event_count);
+			}
+			if (redacted != NULL)
+				require_same_event(command, done, command->entries[e].stream, &stored,
+								   redacted[done]);
 			command->events[done] = stored;
 			barrier_include(&barrier, stored.tenant_offset, stored.writer);
 		}

@@ -1,11 +1,19 @@
 -- Snapshots of streams.
 
+-- Whether this transaction may store what it has made from the tenant's events: not if a redaction overlaps it.
+-- If so, a redaction that comes later waits in _lock_redaction, and then finds the copy.
+CREATE OR REPLACE FUNCTION eventloom._may_keep_copy(tenant text) RETURNS boolean
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_may_keep_copy';
+CREATE OR REPLACE FUNCTION eventloom._lock_redaction(tenant text) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_lock_redaction';
+
 CREATE OR REPLACE FUNCTION eventloom._save_snapshot(
     tenant text, stream text, stream_version bigint, state jsonb, schema_version integer
 ) RETURNS boolean
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
+    may_keep boolean := eventloom._may_keep_copy(tenant);
     erased boolean;
 BEGIN
     PERFORM eventloom._writable(tenant), eventloom._check_triggers('eventloom.snapshots', 'INSERT, UPDATE');
@@ -19,6 +27,8 @@ BEGIN
             MESSAGE = format('stream "%s" has no version %s to take a snapshot of', stream, stream_version);
     ELSIF erased THEN
         RAISE SQLSTATE 'LM006' USING MESSAGE = format('stream "%s" has been erased', stream);
+    ELSIF NOT may_keep THEN
+        RETURN false;
     END IF;
 
     INSERT INTO eventloom.snapshots AS s VALUES (tenant, stream, schema_version, stream_version, state)
@@ -34,7 +44,7 @@ CREATE OR REPLACE FUNCTION eventloom.save_snapshot(
 ) RETURNS boolean
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_save_snapshot';
 COMMENT ON FUNCTION eventloom.save_snapshot IS
-    'Keeps a stream''s state as of a version. False if a newer snapshot is there already.';
+    'Keeps a stream''s state as of a version. False if a newer snapshot is there already, or a redaction overlaps.';
 
 CREATE OR REPLACE FUNCTION eventloom.load_stream(stream text, schema_version integer DEFAULT 1, tenant text DEFAULT NULL)
     RETURNS SETOF eventloom.envelope

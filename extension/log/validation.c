@@ -39,7 +39,7 @@ validation_set_content(Event *event, const EventContent *content, const Place *p
 	input_check_name(VARSIZE_ANY_EXHDR(event->type), MAX_LABEL_BYTES, KEY_PLACE("type", place));
 	if (VARDATA_ANY(event->type)[0] == '$')
 	{
-		require(content->may_end_stream && event_ends_stream(event), "type", place,
+		require(content->may_be_mark && event_is_mark(event), "type", place,
 				"must not start with \"$\", which is reserved");
 		require(content->tag_count == 0, "tags", place, "must be empty at the end of a stream");
 	}
@@ -74,6 +74,8 @@ validation_set_numbers(Event *event, int64 tenant_offset, int64 stream_version,
 			"append_position", place, "must be between 1 and the offset");
 	require(!event_ends_stream(event) || (append_position == 1 && event->append_id == NULL), "type",
 			place, "ends a stream, which takes an append of its own with no id");
+	require(!name_is(event->type, EVENT_TYPE_REDACTED) || name_is(event->stream, REDACTIONS_STREAM),
+			"type", place, "belongs in the stream " REDACTIONS_STREAM);
 	event->tenant_offset = tenant_offset;
 	event->stream_version = stream_version;
 	event->append_position = (int32) append_position;

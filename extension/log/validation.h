@@ -18,8 +18,8 @@ typedef struct EventContent
 	Datum metadata; /* the same */
 	text **tags;	/* from input_labels() or input_label_array(), with MAX_TAGS */
 	int tag_count;
-	bool may_end_stream; /* the store made it, so it may be $closed or $erased */
-	bool erased;		 /* a copy of an event whose stream was erased */
+	bool may_be_mark; /* the store made it, so its type may be reserved */
+	bool erased;	  /* a copy of an event whose stream was erased */
 } EventContent;
 
 /* Sets type, data, metadata and tags. `place` names the event in errors. */

@@ -22,22 +22,24 @@ END
 $$;
 
 -- Warns of rights that a registrant lends: to its handler, and to the roles that can choose what the handler runs.
-CREATE OR REPLACE FUNCTION eventloom._warn_of_lent_rights(handler text, registrant regrole, path text) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom._warn_of_lent_rights(handler text, registrant regrole, path text, kind text DEFAULT 'handler')
+    RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     routine pg_proc;
     shared record;
 BEGIN
     IF (SELECT r.rolsuper OR r.rolbypassrls FROM pg_roles r WHERE r.oid = registrant) THEN
-        RAISE WARNING 'handler % will run as a role that bypasses row-level security', handler USING
+        RAISE WARNING '% % will run as a role that bypasses row-level security', kind, handler USING
             DETAIL = 'Its statements reach the rows of every tenant.',
-            HINT = 'Have an ordinary role call eventloom.adopt_projection().';
+            HINT = format('Have an ordinary role call eventloom.%s().', CASE kind WHEN 'handler' THEN 'adopt_projection' ELSE 'create_upcaster' END);
     END IF;
 
-    SELECT * INTO routine FROM pg_proc p WHERE p.oid = coalesce(to_regprocedure(handler || '(eventloom.envelope)'),
-                                                               to_regprocedure(handler || '(eventloom.envelope[])'));
+    SELECT * INTO routine FROM pg_proc p
+    WHERE p.oid = CASE kind WHEN 'upcaster' THEN to_regprocedure(handler || '(jsonb)')
+                  ELSE coalesce(to_regprocedure(handler || '(eventloom.envelope)'), to_regprocedure(handler || '(eventloom.envelope[])')) END;
     IF NOT pg_has_role(routine.proowner, registrant, 'MEMBER') THEN
-        RAISE WARNING 'role % can replace handler %, which will run as %', routine.proowner::regrole, handler, registrant
+        RAISE WARNING 'role % can replace % %, which will run as %', routine.proowner::regrole, kind, handler, registrant
             USING HINT = 'Make the registrant the function''s owner.';
     END IF;
 
@@ -49,7 +51,7 @@ BEGIN
               AND NOT pg_has_role(r.oid, registrant, 'MEMBER')
             GROUP BY n.oid
         LOOP
-            RAISE WARNING 'role % can create objects in schema %, which handler % searches', shared.role, shared.schema, handler
+            RAISE WARNING 'role % can create objects in schema %, which % % searches', shared.role, shared.schema, kind, handler
                 USING DETAIL = format('A function or operator there could run as %s.', registrant),
                       HINT = 'Revoke that right, or give the function a search_path of its own.';
         END LOOP;

@@ -6,6 +6,7 @@ CREATE OR REPLACE FUNCTION eventloom._has_event_of(tenant text, after bigint, ty
     SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
+    types := eventloom._type_names(types);
     PERFORM FROM eventloom.events e WHERE e.tenant = tenant AND e.tenant_offset > after AND e.type = ANY (types)
     ORDER BY e.tenant_offset LIMIT 1;
     RETURN FOUND;

@@ -62,18 +62,24 @@ eventloom_save_checkpoint(PG_FUNCTION_ARGS)
 		.value;
 }
 
-/* wait_for_events(after_offset, timeout, tenant) */
+static const pg_uuid_t *
+event_id_argument(FunctionCallInfo fcinfo, int position)
+{
+	return call_has(fcinfo, position) ? PG_GETARG_UUID_P(position) : NULL;
+}
+
+/* wait_for_events(after_offset, timeout, tenant, after_event_id) */
 Datum
 eventloom_wait_for_events(PG_FUNCTION_ARGS)
 {
 	text *tenant = caller_tenant(fcinfo, 2, ACCESS_READ);
 	int64 after_offset = call_number(fcinfo, 0, "after_offset");
 
-	PG_RETURN_INT64(wait_for_events(tenant, after_offset,
+	PG_RETURN_INT64(wait_for_events(tenant, after_offset, event_id_argument(fcinfo, 3),
 									call_duration(fcinfo, 1, "timeout", MAX_WAIT_MILLISECONDS)));
 }
 
-/* wait_for_projection(name, version, tenant_offset, timeout, tenant) */
+/* wait_for_projection(name, version, tenant_offset, timeout, tenant, after_event_id) */
 Datum
 eventloom_wait_for_projection(PG_FUNCTION_ARGS)
 {
@@ -81,5 +87,6 @@ eventloom_wait_for_projection(PG_FUNCTION_ARGS)
 
 	PG_RETURN_BOOL(wait_for_projection(tenant, name_argument(fcinfo), version_argument(fcinfo),
 									   call_number(fcinfo, 2, "tenant_offset"),
+									   event_id_argument(fcinfo, 5),
 									   call_duration(fcinfo, 3, "timeout", MAX_WAIT_MILLISECONDS)));
 }

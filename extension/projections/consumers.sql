@@ -73,14 +73,34 @@ CREATE OR REPLACE FUNCTION eventloom.save_checkpoint(
 COMMENT ON FUNCTION eventloom.save_checkpoint IS
     'Moves an external projection''s checkpoint if it is still at from_offset. With a token, it renews the lease.';
 
-CREATE OR REPLACE FUNCTION eventloom.wait_for_events(after_offset bigint, timeout interval DEFAULT '10 s', tenant text DEFAULT NULL)
+-- log/read.sql says why there are three.
+CREATE OR REPLACE FUNCTION eventloom._wait_for_events_0_1(after_offset bigint, timeout interval DEFAULT '10 s', tenant text DEFAULT NULL)
     RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_wait_for_events';
-COMMENT ON FUNCTION eventloom.wait_for_events IS 'Returns the head once it is past the offset, or at the timeout.';
+COMMENT ON FUNCTION eventloom._wait_for_events_0_1 IS 'wait_for_events, for views that were made with 0.1.0.';
+
+CREATE OR REPLACE FUNCTION eventloom.wait_for_events(after_offset bigint, timeout interval, tenant text) RETURNS bigint
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_wait_for_events';
+COMMENT ON FUNCTION eventloom.wait_for_events(bigint, interval, text) IS 'Returns the head once it is past the offset, or at the timeout.';
+
+CREATE OR REPLACE FUNCTION eventloom.wait_for_events(
+    after_offset bigint, timeout interval DEFAULT '10 s', tenant anycompatible DEFAULT NULL::text, after_event_id uuid DEFAULT NULL
+) RETURNS bigint
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_wait_for_events';
+COMMENT ON FUNCTION eventloom.wait_for_events(bigint, interval, anycompatible, uuid) IS
+    'Returns the head once it is past the offset, or at the timeout. LM011 if the offset does not have that event.';
 
 CREATE OR REPLACE FUNCTION eventloom.wait_for_projection(
     name text, version integer, tenant_offset bigint, timeout interval DEFAULT '10 s', tenant text DEFAULT NULL
 ) RETURNS boolean
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_wait_for_projection';
-COMMENT ON FUNCTION eventloom.wait_for_projection IS
+COMMENT ON FUNCTION eventloom.wait_for_projection(text, integer, bigint, interval, text) IS
     'True once the projection has handled the offset; false at the timeout, or if it is paused before it.';
+
+CREATE OR REPLACE FUNCTION eventloom.wait_for_projection(
+    name eventloom.identifier, version integer, tenant_offset bigint, timeout interval DEFAULT '10 s', tenant text DEFAULT NULL,
+    after_event_id uuid DEFAULT NULL
+) RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_wait_for_projection';
+COMMENT ON FUNCTION eventloom.wait_for_projection(eventloom.identifier, integer, bigint, interval, text, uuid) IS
+    'True once the projection has handled the offset. LM011 if the offset does not have that event.';

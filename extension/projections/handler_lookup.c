@@ -13,7 +13,6 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
-#include "utils/varlena.h"
 
 #include "projections/handler_lookup.h"
 #include "tenancy/run_as.h"
@@ -25,23 +24,10 @@ handler_lookup_envelope_type(void)
 						   ObjectIdGetDatum(get_namespace_oid("eventloom", false)));
 }
 
-/* The name, without the argument list that may have been copied with it. */
-static List *
-parse_name(text *name)
-{
-	char *string = text_to_cstring(name);
-	bool quoted = false;
-	size_t length = 0;
-
-	for (; string[length] != '\0' && (quoted || string[length] != '('); length++)
-		quoted ^= string[length] == '"';
-	return textToQualifiedNameList(cstring_to_text_with_len(string, (int) length));
-}
-
 Oid
 handler_lookup(text *name, bool *takes_array)
 {
-	List *path = parse_name(name);
+	List *path = run_as_parse_name(name);
 	Oid type = handler_lookup_envelope_type();
 	Oid function = LookupFuncName(path, 1, &type, true);
 	Oid result;

@@ -32,8 +32,8 @@ BEGIN
 END
 $$;
 
--- The text to keep of an event's failure. It may quote the payload, and so must not outlive an erasure: this lock
--- makes one that comes later wait, and then find the text. `was_erased`: whoever failed never had the payload.
+-- The text to keep of an event's failure. It may quote the payload, and so must not outlive an erasure or a
+-- redaction: these locks make one that comes later wait, and then find the text. `was_erased`: whoever failed never had the payload.
 CREATE OR REPLACE FUNCTION eventloom._text_of_failure(tenant text, tenant_offset bigint, error text, was_erased boolean) RETURNS text
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
@@ -42,7 +42,7 @@ BEGIN
         PERFORM FROM eventloom.events e WHERE (e.tenant, e.tenant_offset) = (tenant, tenant_offset) AND e.data IS NOT NULL
         FOR SHARE SKIP LOCKED;
     END IF;
-    RETURN CASE WHEN was_erased OR FOUND THEN eventloom._error_text(error) END;
+    RETURN CASE WHEN was_erased OR FOUND AND eventloom._may_keep_copy(tenant) THEN eventloom._error_text(error) END;
 END
 $$;
 

@@ -43,6 +43,7 @@ DECLARE
     state eventloom.group_states;
 BEGIN
     SELECT * INTO projection FROM eventloom.projections p WHERE (p.name, p.version) = (name, version);
+    projection.types := eventloom._type_names(projection.types);
     SELECT * INTO state FROM eventloom.group_states s WHERE (s.tenant, s.name, s.version) = (tenant, name, version)
     ORDER BY s.token DESC LIMIT 1;
     RETURN QUERY

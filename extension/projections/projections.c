@@ -7,11 +7,12 @@
 #include "access/table.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
-#include "utils/varlena.h"
 
+#include "definitions/definitions.h"
 #include "projections/consumer_roles.h"
 #include "projections/projections.h"
 #include "store/cursor.h"
+#include "tenancy/run_as.h"
 
 static const char *const mode_names[] = {
 	[PROJECTION_ASYNC] = "async",
@@ -19,27 +20,6 @@ static const char *const mode_names[] = {
 	[PROJECTION_EXTERNAL] = "external",
 	[PROJECTION_GROUP] = "group",
 };
-
-/*
- * A database's owner chooses the search_path that sessions start with, and could put a
- * schema before pg_catalog. A path that does not name pg_catalog searches it first.
- */
-static char *
-with_catalog_first(char *path)
-{
-	StringInfoData others;
-	List *schemas;
-	ListCell *cell;
-
-	if (strstr(path, "pg_catalog") == NULL || !SplitIdentifierString(pstrdup(path), ',', &schemas))
-		return path;
-	initStringInfo(&others);
-	foreach(cell, schemas)
-		if (strcmp(lfirst(cell), "pg_catalog") != 0)
-			appendStringInfo(&others, "%s%s", others.len > 0 ? ", " : "",
-							 quote_identifier(lfirst(cell)));
-	return others.data;
-}
 
 static Projection *
 copy_row(const Datum *values, const bool *nulls, ProjectionMode mode, bool has_options)
@@ -52,6 +32,7 @@ copy_row(const Datum *values, const bool *nulls, ProjectionMode mode, bool has_o
 	if (!nulls[PROJECTIONS_TYPES])
 		projection->type_count = event_labels(
 			PointerGetDatum(PG_DETOAST_DATUM_COPY(values[PROJECTIONS_TYPES])), &projection->types);
+	projection->type_count = definitions_add_names(&projection->types, projection->type_count);
 	projection->skip_erased = has_options && DatumGetBool(values[PROJECTIONS_SKIP_ERASED]);
 	projection->trace = has_options && DatumGetBool(values[PROJECTIONS_TRACE]);
 	if (!nulls[PROJECTIONS_OWNER])
@@ -64,7 +45,7 @@ copy_row(const Datum *values, const bool *nulls, ProjectionMode mode, bool has_o
 						errmsg("a row of eventloom.projections is incomplete")));
 	projection->handler = DatumGetTextPCopy(values[PROJECTIONS_HANDLER]);
 	projection->search_path =
-		with_catalog_first(TextDatumGetCString(values[PROJECTIONS_SEARCH_PATH]));
+		run_as_usable_path(TextDatumGetCString(values[PROJECTIONS_SEARCH_PATH]));
 	return projection;
 }
 

@@ -24,8 +24,8 @@ typedef struct Projection
 	text *name;
 	int32 version;
 	ProjectionMode mode;
-	text *handler; /* qualified and quoted; NULL for a consumer */
-	text **types;
+	text *handler;	/* qualified and quoted; NULL for a consumer */
+	text **types;	/* with the other names that upcasters give them */
 	int type_count; /* 0: all types */
 	Oid owner;		/* InvalidOid for a consumer without run_as, or if it was dropped under 0.1.0 */
 	char *search_path;

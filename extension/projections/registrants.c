@@ -1,6 +1,6 @@
 /*
  * registrants.c
- *		SQL: the refusal of DROP OWNED for a role that handlers run as.
+ *		SQL: the refusal of DROP OWNED for a role that handlers or upcasters run as.
  */
 #include "postgres.h"
 
@@ -11,6 +11,7 @@
 #include "utils/acl.h"
 
 #include "base/name.h"
+#include "definitions/definitions.h"
 #include "projections/projections.h"
 
 PG_FUNCTION_INFO_V1(eventloom_keep_registrants);
@@ -36,6 +37,24 @@ refuse_if_registrant(Oid role, ProjectionMode mode)
 	}
 }
 
+static void
+refuse_if_upcaster(Oid role)
+{
+	ListCell *cell;
+
+	foreach(cell, definitions_with_functions())
+	{
+		const Definition *upcaster = lfirst(cell);
+
+		if (upcaster->owner == role)
+			ereport(ERROR,
+					(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+					 errmsg("the upcaster of type \"%.*s\" runs with the rights of role \"%s\"",
+							NAME_FORMAT(upcaster->name), GetUserNameFromId(role, false)),
+					 errhint("Have another role call eventloom.create_upcaster(), or drop it.")));
+	}
+}
+
 /* _keep_registrants(): an event trigger. SQL could not see which roles the command names. */
 Datum
 eventloom_keep_registrants(PG_FUNCTION_ARGS)
@@ -53,9 +72,11 @@ eventloom_keep_registrants(PG_FUNCTION_ARGS)
 		Oid role = get_rolespec_oid(lfirst(cell), false);
 
 		/* Otherwise the server refuses, and names no projection. */
-		if (has_privs_of_role(GetUserId(), role))
-			for (ProjectionMode mode = 0; mode < PROJECTION_MODE_COUNT; mode++)
-				refuse_if_registrant(role, mode);
+		if (!has_privs_of_role(GetUserId(), role))
+			continue;
+		for (ProjectionMode mode = 0; mode < PROJECTION_MODE_COUNT; mode++)
+			refuse_if_registrant(role, mode);
+		refuse_if_upcaster(role);
 	}
 	PG_RETURN_VOID();
 }

@@ -1,4 +1,4 @@
--- Keeps a role from being dropped while handlers run as it.
+-- Keeps a role from being dropped while handlers or upcasters run as it.
 --
 -- The server does not look into a regrole column, but it refuses DROP ROLE for a role that holds a privilege.
 -- So each registrant is pinned: it is granted a function that does nothing. The pins follow eventloom.projections
@@ -12,6 +12,13 @@ DO $$ BEGIN
     EXECUTE pg_catalog.format('ALTER FUNCTION eventloom._registered_a_projection() OWNER TO %s',
                               '10'::pg_catalog.regrole);
 END $$;
+
+CREATE OR REPLACE FUNCTION eventloom._registrants() RETURNS SETOF regrole
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT p.owner FROM eventloom.projections p WHERE p.owner IS NOT NULL
+    UNION
+    SELECT u.owner FROM eventloom.upcasters u WHERE u.owner IS NOT NULL
+$$;
 
 CREATE OR REPLACE FUNCTION eventloom._lacks_pin(role oid) RETURNS boolean
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -38,11 +45,11 @@ CREATE OR REPLACE FUNCTION eventloom._unpin(role regrole) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF role::oid = 10 OR NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = role)
-       OR EXISTS (SELECT FROM eventloom.projections p WHERE p.owner = role) THEN
+       OR role IN (SELECT eventloom._registrants()) THEN
         RETURN;
     END IF;
     IF eventloom._projection_lock('pins', exclusive => true, wait => false) THEN
-        IF NOT EXISTS (SELECT FROM eventloom.projections p WHERE p.owner = role) THEN
+        IF role NOT IN (SELECT eventloom._registrants()) THEN
             EXECUTE format('REVOKE ALL ON FUNCTION eventloom._registered_a_projection() FROM %s', role);
         END IF;
     END IF;
@@ -67,7 +74,7 @@ CREATE OR REPLACE FUNCTION eventloom._pin_registrants() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() c WHERE c.object_type IN ('FUNCTION', 'ROUTINE')) THEN
-        PERFORM eventloom._pin(p.owner) FROM eventloom.projections p WHERE eventloom._lacks_pin(p.owner);
+        PERFORM eventloom._pin(r) FROM eventloom._registrants() r WHERE eventloom._lacks_pin(r);
     END IF;
 END
 $$;

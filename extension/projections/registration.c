@@ -7,12 +7,10 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "catalog/namespace.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
-#include "utils/lsyscache.h"
 
 #include "base/call.h"
 #include "base/input.h"
@@ -21,6 +19,7 @@
 #include "projections/handler_lookup.h"
 #include "projections/turn.h"
 #include "store/privileged.h"
+#include "tenancy/run_as.h"
 #include "tenancy/scope.h"
 
 PG_FUNCTION_INFO_V1(eventloom_create_projection);
@@ -45,23 +44,7 @@ handler_argument(FunctionCallInfo fcinfo, int position)
 		return NULL;
 	function =
 		handler_lookup(call_name(fcinfo, position, "handler", MAX_STREAM_BYTES), &takes_array);
-	return cstring_to_text(quote_qualified_identifier(
-		get_namespace_name(get_func_namespace(function)), get_func_name(function)));
-}
-
-/* The schemas that the caller sees now. Last comes pg_temp, which would else be first. */
-static text *
-handler_search_path(void)
-{
-	StringInfoData path;
-	ListCell *cell;
-
-	initStringInfo(&path);
-	foreach(cell, fetch_search_path(false))
-		if (!isAnyTempNamespace(lfirst_oid(cell)))
-			appendStringInfo(&path, "%s, ", quote_identifier(get_namespace_name(lfirst_oid(cell))));
-	appendStringInfoString(&path, "pg_temp");
-	return cstring_to_text(path.data);
+	return run_as_function_name(function);
 }
 
 static Argument
@@ -115,7 +98,7 @@ register_as_caller(Statement *statement, FunctionCallInfo fcinfo, text *mode, in
 	return privileged_value(
 		statement, ARGUMENTS(TEXT_ARGUMENT(name), {INT4OID, version}, TEXT_ARGUMENT(handler),
 							 TEXT_ARGUMENT(mode), types_argument(fcinfo, types_position),
-							 ROLE_ARGUMENT(GetUserId()), TEXT_ARGUMENT(handler_search_path())));
+							 ROLE_ARGUMENT(GetUserId()), TEXT_ARGUMENT(run_as_search_path())));
 }
 
 static void
@@ -134,7 +117,7 @@ register_with_options(FunctionCallInfo fcinfo, text *mode)
 					 ARGUMENTS(TEXT_ARGUMENT(name), INT4_ARGUMENT(version), TEXT_ARGUMENT(handler),
 							   TEXT_ARGUMENT(mode), types_argument(fcinfo, 4),
 							   ROLE_ARGUMENT(OidIsValid(run_as) ? run_as : GetUserId()),
-							   TEXT_ARGUMENT(handler_search_path()), PASSED_ON(TEXTOID, 5),
+							   TEXT_ARGUMENT(run_as_search_path()), PASSED_ON(TEXTOID, 5),
 							   PASSED_ON(INT4OID, 6), PASSED_ON(REGCLASSARRAYOID, 7),
 							   BOOL_ARGUMENT(OidIsValid(run_as)), PASSED_ON(TEXTOID, 9),
 							   PASSED_ON(BOOLOID, 10), PASSED_ON(BOOLOID, 11)));
@@ -209,7 +192,7 @@ eventloom_alter_projection(PG_FUNCTION_ARGS)
 		require_may_become(DatumGetObjectId(owner.value), "Or give it a run_as of your own.");
 	privileged_value(&alter, ARGUMENTS(TEXT_ARGUMENT(name), INT4_ARGUMENT(version),
 									   TEXT_ARGUMENT(handler), types_argument(fcinfo, 3),
-									   ROLE_ARGUMENT(run_as), TEXT_ARGUMENT(handler_search_path()),
+									   ROLE_ARGUMENT(run_as), TEXT_ARGUMENT(run_as_search_path()),
 									   PASSED_ON(REGCLASSARRAYOID, 5), PASSED_ON(TEXTOID, 6),
 									   PASSED_ON(BOOLOID, 7), PASSED_ON(BOOLOID, 8)));
 	if (handler != NULL || OidIsValid(run_as))
@@ -228,7 +211,7 @@ eventloom_adopt_projection(PG_FUNCTION_ARGS)
 	scope_require_access(ACCESS_ADMINISTER);
 	privileged_value(&adopt,
 					 ARGUMENTS(TEXT_ARGUMENT(name), INT4_ARGUMENT(version),
-							   ROLE_ARGUMENT(GetUserId()), TEXT_ARGUMENT(handler_search_path())));
+							   ROLE_ARGUMENT(GetUserId()), TEXT_ARGUMENT(run_as_search_path())));
 	require_callable(name, version);
 	PG_RETURN_VOID();
 }

@@ -13,6 +13,7 @@
 
 #include "commit/barrier.h"
 #include "commit/wakeup.h"
+#include "log/position.h"
 #include "projections/wait.h"
 #include "store/catalog.h"
 #include "store/event_reader.h"
@@ -26,7 +27,8 @@ typedef struct Wait
 {
 	const text *tenant;
 	int64 offset;
-	const text *name; /* of a projection */
+	const pg_uuid_t *event_id; /* that the offset must have, or NULL */
+	const text *name;		   /* of a projection */
 	int32 version;
 	int64 reached;
 } Wait;
@@ -46,6 +48,22 @@ wait_require_new_snapshots(void)
 						 "Wait at READ COMMITTED, or before the transaction begins.");
 }
 
+/* It follows each look, so that an answer is never of a log that has been replaced meanwhile. */
+static void
+check_event(const Wait *wait)
+{
+	Snapshot snapshot;
+	EventReader *reader;
+
+	if (wait->event_id == NULL)
+		return;
+	snapshot = RegisterSnapshot(GetTransactionSnapshot());
+	reader = event_reader_open(wait->tenant, snapshot);
+	position_require_event(reader, wait->offset, wait->event_id);
+	event_reader_close(reader);
+	UnregisterSnapshot(snapshot);
+}
+
 static void
 wait_until(bool (*is_over)(Wait *wait), Wait *wait, WakeupTopic topic, long milliseconds)
 {
@@ -58,9 +76,12 @@ wait_until(bool (*is_over)(Wait *wait), Wait *wait, WakeupTopic topic, long mill
 	{
 		WakeupTicket ticket = wakeup_ticket(topic, wait->tenant);
 		long left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
+		bool over;
 
 		scope_require_readable(wait->tenant);
-		if (is_over(wait) || left == 0)
+		over = is_over(wait);
+		check_event(wait);
+		if (over || left == 0)
 			break;
 		wait_require_new_snapshots();
 		if (TransactionIdIsValid(GetTopTransactionIdIfAny()) &&
@@ -89,9 +110,10 @@ has_events(Wait *wait)
 }
 
 int64
-wait_for_events(const text *tenant, int64 after_offset, long milliseconds)
+wait_for_events(const text *tenant, int64 after_offset, const pg_uuid_t *event_id,
+				long milliseconds)
 {
-	Wait wait = {tenant, after_offset};
+	Wait wait = {tenant, after_offset, event_id};
 
 	wait_until(has_events, &wait, WAKEUP_EVENTS, milliseconds);
 	return wait.reached;
@@ -145,9 +167,9 @@ has_handled(Wait *wait)
 
 bool
 wait_for_projection(const text *tenant, const text *name, int32 version, int64 offset,
-					long milliseconds)
+					const pg_uuid_t *event_id, long milliseconds)
 {
-	Wait wait = {tenant, offset, name, version};
+	Wait wait = {tenant, offset, event_id, name, version};
 
 	wait_until(has_handled, &wait, WAKEUP_CHECKPOINTS, milliseconds);
 	return wait.reached >= offset;

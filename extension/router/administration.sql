@@ -79,3 +79,26 @@ BEGIN
 END
 $$;
 COMMENT ON FUNCTION eventloom_router.erase_stream IS 'Runs eventloom.erase_stream in the tenant''s database.';
+
+-- As _administer, but neither audit may keep a tag that is removed. The one here has what the tenant's database has noted.
+CREATE OR REPLACE FUNCTION eventloom_router.redact_events(
+    tenant text, query jsonb, paths text[], reason text, stream text DEFAULT NULL, remove_tags text[] DEFAULT NULL
+) RETURNS bigint
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    placement eventloom_router.placements := eventloom_router._lock_placement(tenant);
+    detail jsonb;
+BEGIN
+    PERFORM eventloom_router._warn_irreversible('redact_events');
+    SELECT q::jsonb INTO detail FROM eventloom_router._query(placement.database,
+        format('SELECT eventloom._redact_events(%L, %L, %L, %L, %L, %L)', tenant, query, paths, reason, stream, remove_tags),
+        after => ARRAY[eventloom_router._backup_check(), eventloom_router._audit_command('redact_events', tenant)]) q;
+    PERFORM eventloom._audit('redact_events', tenant, detail || jsonb_build_object('database', placement.database));
+    IF EXISTS (SELECT FROM eventloom_router.old_copies c WHERE c.tenant = redact_events.tenant) THEN
+        RAISE WARNING 'old copies of tenant "%" may still have the values', tenant
+            USING HINT = 'Call eventloom_router.delete_old_copies().';
+    END IF;
+    RETURN detail -> 'events';
+END
+$$;
+COMMENT ON FUNCTION eventloom_router.redact_events IS 'Runs eventloom.redact_events in the tenant''s database.';

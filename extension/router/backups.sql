@@ -5,7 +5,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._backup_check() RETURNS text
     LANGUAGE sql IMMUTABLE RETURN $command$DO $check$ BEGIN
         IF pg_catalog.to_regproc('eventloom.restore_tenant') IS NULL THEN
             RAISE object_not_in_prerequisite_state USING
-                MESSAGE = pg_catalog.format('database "%s" can neither restore a tenant nor export its rows and grants',
+                MESSAGE = pg_catalog.format('database "%s" can neither restore a tenant, nor export its rows and grants, nor redact',
                                             pg_catalog.current_database()),
                 HINT = 'Run ALTER EXTENSION eventloom UPDATE there.';
         END IF;
@@ -88,6 +88,11 @@ BEGIN
          eventloom_router._query(c.database, format($query$
              SELECT jsonb_agg(jsonb_build_object('stream', detail -> 'stream', 'erased_at', coalesce(detail -> 'erased_at', to_jsonb(acted_at))))
              FROM eventloom.audit WHERE tenant = %L AND action = 'erase_stream' AND detail ? 'stream'$query$, tenant)) erasures;
+    PERFORM eventloom._learn_redactions(tenant, redactions::jsonb)
+    FROM (SELECT c.database FROM unnest(copies) c WHERE c.standing = 'known' AND c.state IS NOT NULL AND c.database <> shard OFFSET 0) c,
+         eventloom_router._query(c.database, format($query$
+             SELECT jsonb_agg(detail -> 'redaction')
+             FROM eventloom.audit WHERE tenant = %L AND action = 'redact_events' AND detail ? 'redaction'$query$, tenant)) redactions;
     RETURN shard;
 END
 $$;
@@ -152,6 +157,8 @@ BEGIN
     PERFORM FROM (SELECT jsonb_agg(e) FROM (SELECT e.stream, e.erased_at, row_number() OVER () / 10000 AS piece FROM eventloom._erasures e
                                             WHERE e.tenant IN (tenant, header ->> 'tenant')) e GROUP BY e.piece) p (erasures),
                  eventloom_router._exchange(format('SELECT eventloom._learn_erasures(%L, %L)', tenant, p.erasures));
+    PERFORM eventloom_router._exchange(format('SELECT eventloom._learn_redactions(%L, %L)', tenant, r))
+    FROM unnest(ARRAY[tenant, header ->> 'tenant']) t, eventloom._redactions_of(t) r WHERE r IS NOT NULL;
     PERFORM eventloom_router._exchange(format('CALL eventloom.restore_tenant(%L, ''pg_temp.incoming'')', tenant));
     SELECT d::jsonb INTO detail FROM eventloom_router._exchange(format(
         'SELECT detail FROM eventloom.audit WHERE tenant = %L AND action = ''restore_tenant'' AND eventloom._is_uncommitted(xmin)',

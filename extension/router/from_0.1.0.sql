@@ -1,4 +1,4 @@
--- The changes to the tables that eventloom_router 0.1.0 created.
+-- The changes to what eventloom_router 0.1.0 created.
 
 SELECT eventloom._lock_for_update('eventloom_router');
 
@@ -16,3 +16,8 @@ COMMENT ON COLUMN eventloom_router.moves.move_id IS 'As in eventloom.tenant_move
 ALTER TABLE eventloom_router.migrations ADD options jsonb;
 UPDATE eventloom_router.migrations SET options = '{}';
 ALTER TABLE eventloom_router.migrations ALTER options SET DEFAULT '{}', ALTER options SET NOT NULL;
+
+-- As in eventloom, these have gained arguments.
+ALTER FUNCTION eventloom_router.read_log RENAME TO _read_log_0_1;
+ALTER FUNCTION eventloom_router.read_query RENAME TO _read_query_0_1;
+ALTER FUNCTION eventloom_router.wait_for_events RENAME TO _wait_for_events_0_1;

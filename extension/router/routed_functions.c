@@ -42,7 +42,18 @@ typedef struct Proxy
 	int timeout_position;		   /* -1 unless it waits on purpose */
 	RemoteFunction *remote;		   /* takes the tenant, the others, and a consumer's roles */
 	RemoteFunction *with_metadata; /* and last the metadata; NULL unless it appends */
+	RemoteFunction
+		*as_in_0_1; /* without the arguments after the tenant; NULL unless they are new */
 } Proxy;
+
+/* _NAME_0_1 stands for NAME. */
+static char *
+remote_name(Oid function)
+{
+	char *name = get_func_name(function);
+
+	return name[0] == '_' ? pnstrdup(name + 1, strlen(name) - strlen("__0_1")) : name;
+}
 
 static Proxy
 describe_function(Oid function, bool consumes)
@@ -53,6 +64,7 @@ describe_function(Oid function, bool consumes)
 	char *passed_names[MAX_ROUTED_ARGUMENTS] = {"tenant"};
 	Oid passed_types[MAX_ROUTED_ARGUMENTS] = {TEXTOID};
 	int passed = 1;
+	bool is_extended = false;
 	bool appends = get_func_rettype(function) ==
 				   GetSysCacheOid2(TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("append_result"),
 								   ObjectIdGetDatum(get_namespace_oid("eventloom", false)));
@@ -70,6 +82,7 @@ describe_function(Oid function, bool consumes)
 	{
 		proxy.types[i] = types[i];
 		appends |= strcmp(names[i], "events") == 0;
+		is_extended |= strcmp(names[i], "after_event_id") == 0;
 		if (strcmp(names[i], "timeout") == 0)
 			proxy.timeout_position = i;
 		if (strcmp(names[i], "tenant") == 0)
@@ -85,13 +98,16 @@ describe_function(Oid function, bool consumes)
 		passed_names[passed] = ROLES_ARGUMENT;
 		passed_types[passed++] = TEXTOID;
 	}
-	proxy.remote = route_function_describe(get_func_name(function), passed, passed_names,
+	proxy.remote = route_function_describe(remote_name(function), passed, passed_names,
 										   passed_types, function);
+	if (is_extended)
+		proxy.as_in_0_1 = route_function_describe(remote_name(function), proxy.tenant_position + 1,
+												  passed_names, passed_types, function);
 	if (appends && !consumes)
 	{
 		passed_names[passed] = METADATA_ARGUMENT;
 		passed_types[passed++] = TEXTOID;
-		proxy.with_metadata = route_function_describe(get_func_name(function), passed, passed_names,
+		proxy.with_metadata = route_function_describe(remote_name(function), passed, passed_names,
 													  passed_types, function);
 	}
 	return proxy;
@@ -136,6 +152,16 @@ keep_scalar(void *state, Datum *values, bool *nulls)
 		scalar->value = datumCopy(values[0], scalar->by_value, scalar->length);
 }
 
+/* A call that uses none of them works in a database that has not been updated. */
+static bool
+uses_new_arguments(FunctionCallInfo fcinfo, const Proxy *proxy)
+{
+	for (int i = proxy->tenant_position + 1; i < PG_NARGS(); i++)
+		if (proxy->types[i] == BOOLOID ? PG_ARGISNULL(i) || PG_GETARG_BOOL(i) : !PG_ARGISNULL(i))
+			return true;
+	return false;
+}
+
 static Datum
 route(FunctionCallInfo fcinfo, Access access, bool consumes)
 {
@@ -156,12 +182,16 @@ route(FunctionCallInfo fcinfo, Access access, bool consumes)
 	{
 		if (i == proxy->timeout_position)
 			wait = call_duration(fcinfo, i, "timeout", MAX_WAIT_MILLISECONDS);
+		if (i == proxy->tenant_position)
+			continue;
 		if (proxy->types[i] == ANYCOMPATIBLEOID)
 			arguments[count++] = TEXT_ARGUMENT(call_append_id(fcinfo, i));
-		else if (i != proxy->tenant_position)
+		else
 			arguments[count++] = (Argument){proxy->types[i], PG_GETARG_DATUM(i), PG_ARGISNULL(i)};
 	}
-	if (consumes)
+	if (proxy->as_in_0_1 != NULL && !uses_new_arguments(fcinfo, proxy))
+		remote = proxy->as_in_0_1;
+	else if (consumes)
 		arguments[count] = TEXT_ARGUMENT(consumer_roles_of_caller());
 	else if (proxy->with_metadata != NULL && metadata_current()[0] != '\0')
 	{

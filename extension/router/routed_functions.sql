@@ -44,7 +44,8 @@ FROM (VALUES
     ('write', '{append, append_many, append_if, close_stream, save_snapshot, schedule_append, cancel_scheduled}'::name[]),
     ('checkpoint', '{save_checkpoint, release_claim, ack_events, nack_event}'),
     ('read', '{read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, load_stream,
-               imported_offset, checkpoint, wait_for_events, wait_for_projection}'),
+               imported_offset, offset_at, checkpoint, wait_for_events, wait_for_projection,
+               _read_log_0_1, _read_query_0_1, _wait_for_events_0_1}'),
     ('claim', '{claim_tenant}'),
     ('group_claim', '{claim_events}'),
     ('refused', '{append_on_commit}')) f (routing, names);
@@ -58,7 +59,7 @@ BEGIN
     FOR routed IN
         SELECT p.proname, p.proretset, p.prorows, f.routing, obj_description(p.oid, 'pg_proc') AS description,
                pg_get_function_arguments(p.oid) AS arguments, pg_get_function_identity_arguments(p.oid) AS identity,
-               pg_get_function_result(p.oid) AS result,
+               pg_get_function_result(p.oid) AS result, 'after_event_id' = ANY (p.proargnames) AS is_extended,
                (SELECT string_agg(', ' || replace(format_type(type, NULL), 'anycompatible', 'text'), '' ORDER BY place)
                 FROM unnest(p.proargtypes::oid[]) WITH ORDINALITY each_argument (type, place)
                 WHERE p.proargnames[place] <> 'tenant') AS other_types
@@ -70,7 +71,7 @@ BEGIN
         IF routed.proname = ANY ('{
             append, append_many, append_if, close_stream, save_snapshot, save_checkpoint, read_stream, read_log, read_query,
             stream_version, head_offset, list_streams, load_stream, imported_offset, checkpoint, wait_for_events, wait_for_projection
-        }') THEN
+        }') AND NOT routed.is_extended THEN
             EXECUTE format('CREATE OR REPLACE FUNCTION eventloom_router.%I(text, text%s) RETURNS %s LANGUAGE c AS %L, %L',
                 '_' || routed.proname, routed.other_types, routed.result, 'MODULE_PATHNAME', 'eventloom_route_retired');
         END IF;

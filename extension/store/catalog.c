@@ -76,6 +76,10 @@ static const TableShape table_shapes[TABLE_COUNT] = {
 		1 << PROJECTIONS_CONTINUE_FROM | 1 << PROJECTIONS_TABLES, PROJECTIONS_STARTED_AT},
 	[TABLE_AUDIT] = {"audit", AUDIT_COLUMNS, {TIMESTAMPTZOID, TEXTOID, TEXTOID, TEXTOID, JSONBOID},
 		1 << AUDIT_TENANT},
+	[TABLE_DEFINED_TYPES] = {"defined_types", DEFINED_COLUMNS, {TEXTOID, JSONPATHOID}, 1 << DEFINED_RULE},
+	[TABLE_TYPES_REQUIRED] = {"types_required", 1, {BOOLOID}},
+	[TABLE_UPCASTERS] = {"upcasters", UPCASTERS_COLUMNS, {TEXTOID, TEXTOID, TEXTOID, REGROLEOID, TEXTOID},
+		1 << UPCASTERS_FUNCTION | 1 << UPCASTERS_OWNER | 1 << UPCASTERS_SEARCH_PATH},
 };
 
 static const IndexShape index_shapes[INDEX_COUNT] = {
@@ -117,7 +121,7 @@ on_relation_change(Datum arg, Oid relation)
 	bool ours = !OidIsValid(relation);
 
 	for (int i = 0; i < TABLE_COUNT; i++)
-		ours |= relation == table_oids[i];
+		ours |= relation == table_oids[i] || (creating_extension && !OidIsValid(table_oids[i]));
 	if (ours)
 		generation++;
 }
@@ -185,7 +189,9 @@ catalog_table_oid(StoreTable table)
 		for (int i = 0; i < TABLE_COUNT; i++)
 		{
 			table_oids[i] = get_relname_relid(table_shapes[i].name, schema);
-			if (!OidIsValid(table_oids[i]))
+			if (!OidIsValid(table_oids[i]) &&
+				(i < TABLE_DEFINED_TYPES ||
+				 (storage_format != STORAGE_FORMAT_0_1 && !creating_extension)))
 				ereport(ERROR, (errcode(ERRCODE_UNDEFINED_TABLE),
 								errmsg("table eventloom.%s is missing", table_shapes[i].name),
 								errhint("If it was renamed, give it its name back.")));
@@ -193,6 +199,12 @@ catalog_table_oid(StoreTable table)
 		table_oids_generation = seen;
 	}
 	return table_oids[table];
+}
+
+bool
+catalog_has_table(StoreTable table)
+{
+	return OidIsValid(catalog_table_oid(table));
 }
 
 int

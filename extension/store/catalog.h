@@ -22,6 +22,9 @@ typedef enum StoreTable
 	TABLE_SNAPSHOTS,
 	TABLE_PROJECTIONS,
 	TABLE_AUDIT,
+	TABLE_DEFINED_TYPES, /* the schema of 0.1.0 ends before this */
+	TABLE_TYPES_REQUIRED,
+	TABLE_UPCASTERS,
 	TABLE_COUNT
 } StoreTable;
 
@@ -72,6 +75,9 @@ extern Relation catalog_open_index(StoreIndex index, LOCKMODE lock);
 extern const TableLayout *catalog_layout(Relation relation);
 
 extern Oid catalog_table_oid(StoreTable table);
+
+/* False in the schema of a release that lacks it, and in a script that has yet to make it. */
+extern bool catalog_has_table(StoreTable table);
 
 /*
  * Whether an insert into an open table needs the executor: for an index or NOT NULL that

@@ -102,6 +102,25 @@ enum
 	PROJECTIONS_COLUMNS
 };
 
+/* eventloom.defined_types */
+enum
+{
+	DEFINED_TYPE,
+	DEFINED_RULE,
+	DEFINED_COLUMNS
+};
+
+/* eventloom.upcasters */
+enum
+{
+	UPCASTERS_FROM_TYPE,
+	UPCASTERS_TO_TYPE,
+	UPCASTERS_FUNCTION,
+	UPCASTERS_OWNER,
+	UPCASTERS_SEARCH_PATH,
+	UPCASTERS_COLUMNS
+};
+
 /* eventloom.audit */
 enum
 {

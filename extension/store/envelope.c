@@ -15,8 +15,10 @@
 /* More than the columns of fixed width, and all padding, can take. */
 #define FIXED_COLUMNS_BYTES 128
 
+EnvelopeHook envelope_hook;
+
 void
-envelope_values(const Event *event, Datum *values, bool *nulls)
+envelope_stored_values(const Event *event, Datum *values, bool *nulls)
 {
 	values[ENVELOPE_TENANT] = PointerGetDatum(event->tenant);
 	values[ENVELOPE_STREAM] = PointerGetDatum(event->stream);
@@ -33,6 +35,21 @@ envelope_values(const Event *event, Datum *values, bool *nulls)
 	memset(nulls, false, ENVELOPE_COLUMNS * sizeof(bool));
 	nulls[ENVELOPE_DATA] = event->data == (Datum) 0;
 	nulls[ENVELOPE_APPEND_ID] = event->append_id == NULL;
+}
+
+void
+envelope_values(const Event *event, Datum *values, bool *nulls)
+{
+	Event room;
+
+	envelope_stored_values(envelope_hook(event, &room), values, nulls);
+}
+
+void
+envelope_release(const Event *event, const Datum *values)
+{
+	if (values[ENVELOPE_DATA] != event->data)
+		pfree(DatumGetPointer(values[ENVELOPE_DATA]));
 }
 
 /*
@@ -104,13 +121,19 @@ add_plain_row(Rows *rows, const Event *event)
 }
 
 void
-envelope_add_row(Rows *rows, const Event *event)
+envelope_add_row(Rows *rows, const Event *stored)
 {
-	Datum values[ENVELOPE_COLUMNS];
-	bool nulls[ENVELOPE_COLUMNS];
+	Event room;
+	const Event *event = envelope_hook(stored, &room);
 
-	if (add_plain_row(rows, event))
-		return;
-	envelope_values(event, values, nulls);
-	call_add_row(rows, values, nulls);
+	if (!add_plain_row(rows, event))
+	{
+		Datum values[ENVELOPE_COLUMNS];
+		bool nulls[ENVELOPE_COLUMNS];
+
+		envelope_stored_values(event, values, nulls);
+		call_add_row(rows, values, nulls);
+	}
+	if (event->data != stored->data)
+		pfree(DatumGetPointer(event->data));
 }

@@ -183,6 +183,12 @@ event_ends_stream(const Event *event)
 	return name_is(event->type, EVENT_TYPE_CLOSED) || name_is(event->type, EVENT_TYPE_ERASED);
 }
 
+bool
+event_is_mark(const Event *event)
+{
+	return event_ends_stream(event) || name_is(event->type, EVENT_TYPE_REDACTED);
+}
+
 Datum
 event_empty_object(void)
 {

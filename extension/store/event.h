@@ -15,6 +15,10 @@
 #define EVENT_TYPE_CLOSED "$closed"
 #define EVENT_TYPE_ERASED "$erased"
 
+/* The mark of a redaction, and the stream that has them. */
+#define EVENT_TYPE_REDACTED "$redacted"
+#define REDACTIONS_STREAM "$redactions"
+
 /* Never stored: how load_stream returns a snapshot. */
 #define EVENT_TYPE_SNAPSHOT "$snapshot"
 
@@ -65,5 +69,8 @@ extern bool event_has_tags(const Event *event, text *const *tags, int count);
 extern Datum event_empty_object(void);
 
 extern bool event_ends_stream(const Event *event);
+
+/* Whether it has one of the types that only the store appends. */
+extern bool event_is_mark(const Event *event);
 
 #endif

@@ -327,6 +327,13 @@ event_reader_scan_log(EventReader *reader, int64 from_offset, int64 to_offset)
 }
 
 void
+event_reader_scan_log_backward(EventReader *reader, int64 from_offset, int64 to_offset)
+{
+	begin_scan(&reader->scan, search(reader, INDEX_EVENTS_BY_OFFSET), EVENTS_TENANT_OFFSET,
+			   from_offset, to_offset, BackwardScanDirection);
+}
+
+void
 event_reader_scan_stream(EventReader *reader, const text *stream, int64 from_version,
 						 int64 to_version, bool backward)
 {
@@ -366,16 +373,19 @@ event_reader_next(EventReader *reader)
 }
 
 int
-event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset, int64 *offsets,
-					int capacity)
+event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset, bool backward,
+					int64 *offsets, int capacity)
 {
 	Cursor *cursor = search(reader, INDEX_EVENT_TAGS);
 	int count = 0;
 
 	cursor_where_name(cursor, TAGS_TAG, BTEqualStrategyNumber, tag);
-	cursor_where_number(cursor, TAGS_TENANT_OFFSET, BTGreaterEqualStrategyNumber, from_offset);
+	cursor_where_number(cursor, TAGS_TENANT_OFFSET,
+						backward ? BTLessEqualStrategyNumber : BTGreaterEqualStrategyNumber,
+						from_offset);
 	cursor->visits_dead = cursor->reads_numbers = true;
-	while (count < capacity && cursor_next_entry(cursor, ForwardScanDirection))
+	while (count < capacity &&
+		   cursor_next_entry(cursor, backward ? BackwardScanDirection : ForwardScanDirection))
 		offsets[count++] = cursor_entry_number(cursor);
 	return count;
 }

@@ -43,15 +43,16 @@ extern const Event *event_reader_stream_after(EventReader *reader, const text *n
 
 /* Scans, with inclusive bounds; event_reader_next continues the last one started. */
 extern void event_reader_scan_log(EventReader *reader, int64 from_offset, int64 to_offset);
+extern void event_reader_scan_log_backward(EventReader *reader, int64 from_offset, int64 to_offset);
 extern void event_reader_scan_stream(EventReader *reader, const text *stream, int64 from_version,
 									 int64 to_version, bool backward);
 extern const Event *event_reader_next(EventReader *reader);
 
 /*
- * Stores up to `capacity` offsets, ascending, and returns how many. They come from the
+ * Stores up to `capacity` offsets, going on from one, and returns how many. They come from the
  * tag's index entries alone: one may repeat, have no event, or have one without the tag.
  */
 extern int event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset,
-							   int64 *offsets, int capacity);
+							   bool backward, int64 *offsets, int capacity);
 
 #endif

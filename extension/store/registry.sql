@@ -35,6 +35,9 @@ FROM (VALUES
     ('protected_tables',    'shared',         '(relation)',                       false, NULL),
     ('global_keys',         'shared',         '(relation, key)',                  false, NULL),
     ('projections',         'shared',         '(name, version)',                  false, NULL),
+    ('defined_types',       'shared',         '(type)',                           false, NULL),
+    ('types_required',      'shared',         '(singleton)',                      false, NULL),
+    ('upcasters',           'shared',         '(from_type)',                      false, NULL),
     ('timer_homes',         'shared',         NULL,                               false, NULL),
     ('widened_identities',  'shared',         '(relation)',                       false, NULL),
     ('migrations',          'shared',         '(name)',                           false, NULL)

@@ -11,9 +11,7 @@ text *
 caller_tenant(FunctionCallInfo fcinfo, int position, Access access)
 {
 	scope_require_access(access);
-	if (!call_has(fcinfo, position))
-		return scope_tenant(NULL);
-	return scope_tenant(call_name(fcinfo, position, "tenant", MAX_TENANT_BYTES));
+	return scope_tenant(call_any_name(fcinfo, position, "tenant", MAX_TENANT_BYTES));
 }
 
 text *

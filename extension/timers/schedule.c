@@ -12,6 +12,7 @@
 
 #include "base/name.h"
 #include "commit/posts.h"
+#include "definitions/rules.h"
 #include "log/command.h"
 #include "log/metadata.h"
 #include "store/privileged.h"
@@ -75,6 +76,7 @@ eventloom_schedule_append(PG_FUNCTION_ARGS)
 	/* What the append would refuse in its input is refused now. */
 	command_parse_events(&command, stream, expected, events, ARGUMENT_PLACE("events"));
 	metadata_apply(&command, metadata_current());
+	rules_enforce(rules_check(command.events, command.event_count, false));
 
 	PreventCommandIfReadOnly("schedule_append()");
 	if (schedule_is_frozen)

@@ -1,12 +1,19 @@
 -- One tenant as a stream of records. docs/export.md describes the format.
 
+CREATE OR REPLACE FUNCTION eventloom._export_header(tenant text, least_format integer) RETURNS jsonb
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_build_object('kind', 'header', 'tenant', tenant, 'exported_at', now(),
+                              'format', greatest(least_format, eventloom._least_format(tenant)))
+           || CASE WHEN r IS NULL THEN '{}' ELSE jsonb_build_object('redactions', r) END
+    FROM eventloom._redactions_of(tenant) r
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom.export_tenant(tenant text) RETURNS SETOF jsonb
     LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
     SET TimeZone = 'UTC' SET IntervalStyle = 'iso_8601' SET enable_sort = off AS $$
 #variable_conflict use_variable
 DECLARE
-    record jsonb := jsonb_build_object('kind', 'header', 'tenant', tenant, 'exported_at', now(),
-                                       'format', eventloom._least_format(tenant));
+    record jsonb := eventloom._export_header(tenant, 1);
     checksum numeric := eventloom._digest(record);
     counts jsonb := '{}'::jsonb;
     kind text;
@@ -80,8 +87,7 @@ CREATE OR REPLACE FUNCTION eventloom.export_tenant(
     SET TimeZone = 'UTC' SET IntervalStyle = 'iso_8601' SET enable_sort = off SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
-    record jsonb := jsonb_build_object('kind', 'header', 'tenant', tenant, 'exported_at', now(),
-                                       'format', CASE WHEN protected_rows OR grants THEN 2 ELSE eventloom._least_format(tenant) END);
+    record jsonb := eventloom._export_header(tenant, CASE WHEN protected_rows OR grants THEN 2 END);
     checksum numeric;
     counts jsonb := '{}'::jsonb;
     kind text;

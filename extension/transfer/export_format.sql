@@ -38,6 +38,9 @@ DECLARE
     relation regclass;
     has_rows boolean := false;
 BEGIN
+    IF eventloom._redactions_of(tenant) IS NOT NULL THEN
+        RETURN 2;
+    END IF;
     FOR relation IN SELECT t.relation FROM eventloom._tables t WHERE NOT eventloom._is_first_kind(t.record_kind) LOOP
         EXECUTE format('SELECT EXISTS (SELECT FROM %s WHERE tenant = $1)', relation) INTO has_rows USING tenant;
         EXIT WHEN has_rows;

@@ -137,7 +137,7 @@ static void
 close_streams(Import *import, text **streams, int count)
 {
 	EventReader *reader = event_reader_open(import->tenant, SnapshotSelf);
-	EventContent content = {cstring_to_text(EVENT_TYPE_CLOSED), .may_end_stream = true};
+	EventContent content = {cstring_to_text(EVENT_TYPE_CLOSED), .may_be_mark = true};
 	int64 head = append_head_offset(reader, count);
 	TimestampTz now = GetCurrentTimestamp();
 	EventWriter *writer = event_writer_open();

@@ -35,9 +35,9 @@ BEGIN
         PERFORM eventloom._refuse_export('it has no header');
     ELSIF (header -> 'format' IN ('1', '2')) IS NOT TRUE THEN
         PERFORM eventloom._refuse_export('its format is not 1 or 2, the ones that this release knows');
-    ELSIF header -> 'format' = '1' AND header ?| '{tables, projections, grants, router_grants}'
+    ELSIF header -> 'format' = '1' AND header ?| '{tables, projections, grants, router_grants, redactions}'
           OR jsonb_typeof(header -> 'tables') <> 'object' OR (header ? 'tables') <> (header ? 'projections')
-          OR EXISTS (SELECT FROM unnest('{projections, grants, router_grants}'::text[]) k
+          OR EXISTS (SELECT FROM unnest('{projections, grants, router_grants, redactions}'::text[]) k
                      WHERE jsonb_typeof(header -> k) <> 'array') THEN
         PERFORM eventloom._refuse_export('its header is malformed');
     ELSIF trailer IS NULL THEN
@@ -267,6 +267,7 @@ BEGIN
     IF fault IS NOT NULL THEN
         PERFORM eventloom._refuse_export(fault);
     END IF;
+    PERFORM eventloom._learn_redactions(tenant, header -> 'redactions');
     PERFORM eventloom._continue_late_projections(tenant, header);
     PERFORM eventloom._start_late_projections(tenant, header);
     IF NOT header ? 'tables' THEN
@@ -288,7 +289,7 @@ $$;
 
 -- What the audit keeps of a header.
 CREATE OR REPLACE FUNCTION eventloom._export_summary(header jsonb) RETURNS jsonb
-    LANGUAGE sql IMMUTABLE RETURN header - '{kind, tables, projections}'::text[];
+    LANGUAGE sql IMMUTABLE RETURN header - '{kind, tables, projections, redactions}'::text[];
 
 -- Warnings for the handlers whose tables an export with rows does not match. Each is tried on its last 1,000 events.
 CREATE OR REPLACE FUNCTION eventloom._unmatched_models(tenant text, header jsonb) RETURNS text[]
@@ -302,7 +303,8 @@ DECLARE
 BEGIN
     -- Handlers may append only to an active tenant.
     PERFORM eventloom._pass_through_state(tenant, 'active');
-    FOR model IN SELECT h.name, h.version, h.types, m.mode, CASE WHEN m.mode IS NULL THEN eventloom._head(tenant) ELSE h.reached END AS up_to
+    FOR model IN SELECT h.name, h.version, eventloom._type_names(h.types) AS types, m.mode,
+                        CASE WHEN m.mode IS NULL THEN eventloom._head(tenant) ELSE h.reached END AS up_to
                  FROM eventloom._handled(tenant) h, eventloom._exported_mode(header, h.name, h.version) m (mode)
     LOOP
         SELECT string_agg(t::text, ', ') INTO tables

@@ -92,7 +92,7 @@ BEGIN
         'sequences', CASE WHEN move.rows_left THEN '[]' ELSE eventloom._sequence_positions() END,
         'grants', ARRAY(SELECT r.rolname FROM eventloom.tenant_grants g JOIN pg_roles r ON r.oid = g.role WHERE g.tenant = tenant),
         'decisions', ARRAY(SELECT d FROM eventloom.retention_decisions d WHERE d.tenant = tenant),
-        'erasures', ARRAY(SELECT a FROM eventloom.audit a WHERE a.tenant = tenant AND a.action = 'erase_stream'));
+        'erasures', ARRAY(SELECT a FROM eventloom.audit a WHERE a.tenant = tenant AND a.action IN ('erase_stream', 'redact_events')));
 END
 $$;
 

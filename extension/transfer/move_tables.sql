@@ -33,6 +33,13 @@ CREATE OR REPLACE FUNCTION eventloom._describe_store(rows_left boolean) RETURNS 
                          CASE WHEN p.skip_erased THEN 'skipping erased events' END, CASE WHEN p.trace THEN 'traced' END)
         FROM eventloom.projections p
         UNION ALL
+        SELECT format('event type "%s"', t.type),
+               concat_ws(', ', CASE WHEN t.defined THEN 'defined' END, 'with the rule ' || t.rule::text,
+                         'upcast to "' || t.upcast_to || '"', 'by ' || t.upcaster)
+        FROM eventloom.event_types t
+        UNION ALL
+        SELECT 'the requirement of defined types', 'in force' FROM eventloom.types_required
+        UNION ALL
         SELECT 'table ' || t.name,
                concat_ws(', ', format('protected by %I', t.tenant_column),
                    (SELECT pg_get_constraintdef(k.oid) FROM pg_constraint k WHERE k.conrelid = t.relation AND k.contype = 'p'),

@@ -119,7 +119,7 @@ read_content(Event *event, Record *record)
 	JsonbValue *metadata = &record->values[KEY_METADATA];
 	JsonbValue *tags = &record->values[KEY_TAGS];
 	EventContent content = {.type = read_name(record, KEY_TYPE, MAX_LABEL_BYTES),
-							.may_end_stream = true,
+							.may_be_mark = true,
 							.erased = erased->type != JSON_ABSENT};
 
 	require(!content.erased || (erased->type == jbvBool && erased->val.boolean), record, KEY_ERASED,

@@ -164,31 +164,36 @@ BEGIN
 END
 $$;
 
--- Returns warnings.
-CREATE OR REPLACE FUNCTION eventloom._repeat_erasures(tenant text, header jsonb, streams text[], present jsonb) RETURNS SETOF text
+-- The exported models have the removed values until their handlers hear of it, which must be before anyone can look.
+CREATE OR REPLACE FUNCTION eventloom._hand_out_marks(tenant text, type text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     model record;
     head bigint;
 BEGIN
-    PERFORM eventloom.erase_stream(tenant, s, 'repeated by restore_tenant') FROM unnest(streams) s;
-    PERFORM eventloom._erase_captured_rows(tenant, header, streams, present);
-    IF streams = '{}' OR NOT header ? 'tables' THEN
-        RETURN;
-    END IF;
-
-    -- The exported models have the erased values until their handlers hear of it, which must be before anyone can look.
     FOR model IN SELECT p.name, p.version, c.tenant_offset FROM eventloom.projections p
                  JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = (tenant, p.name, p.version)
-                 WHERE p.mode = 'async' AND coalesce('$erased' = ANY (p.types), true) AND c.tenant_offset > 0
+                 WHERE p.mode = 'async' AND coalesce(type = ANY (p.types), true) AND c.tenant_offset > 0
                  ORDER BY p.name, p.version
     LOOP
         head := eventloom._head(tenant);
         PERFORM eventloom._rerun(tenant, model.name, model.version, model.tenant_offset, head, keep_appends => true);
         UPDATE eventloom.checkpoints c SET tenant_offset = head WHERE (c.tenant, c.name, c.version) = (tenant, model.name, model.version);
     END LOOP;
-    RETURN NEXT format('%s erasures were repeated in tenant "%s": remove again what the application itself had removed for them',
-                       cardinality(streams), tenant);
+END
+$$;
+
+-- Returns warnings.
+CREATE OR REPLACE FUNCTION eventloom._repeat_erasures(tenant text, header jsonb, streams text[], present jsonb) RETURNS SETOF text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    PERFORM eventloom.erase_stream(tenant, s, 'repeated by restore_tenant') FROM unnest(streams) s;
+    PERFORM eventloom._erase_captured_rows(tenant, header, streams, present);
+    IF streams <> '{}' AND header ? 'tables' THEN
+        PERFORM eventloom._hand_out_marks(tenant, '$erased');
+        RETURN NEXT format('%s erasures were repeated in tenant "%s": remove again what the application itself had removed for them',
+                           cardinality(streams), tenant);
+    END IF;
 END
 $$;

@@ -165,12 +165,12 @@ BEGIN
 END
 $$;
 
--- Until a handler has had an erasure, its model has rows that the blanked log no longer gives.
+-- Until a handler has had an erasure or a redaction, its model has rows that the blanked log no longer gives.
 CREATE OR REPLACE FUNCTION eventloom._handle_erasures(tenant text, header jsonb) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
-    erased bigint := (SELECT max(e.tenant_offset) FROM eventloom.events e WHERE e.tenant = tenant AND e.type = '$erased');
+    erased bigint := (SELECT max(e.tenant_offset) FROM eventloom.events e WHERE e.tenant = tenant AND e.type IN ('$erased', '$redacted'));
     model record;
 BEGIN
     FOR model IN SELECT * FROM eventloom._handled(tenant) h

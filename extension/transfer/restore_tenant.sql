@@ -115,7 +115,8 @@ BEGIN
                                               'Check both names. To put one tenant in another''s place, delete that first.');
         END IF;
     END IF;
-    PERFORM eventloom._note_erasures(tenant, header ->> 'tenant');
+    PERFORM eventloom._note_erasures(tenant, header ->> 'tenant'),
+            eventloom._learn_redactions(tenant, eventloom._redactions_of(header ->> 'tenant'));
 
     -- The last event that the export may have too. _end_restore sees whether it has.
     SELECT e.tenant_offset, e.event_id INTO shared FROM eventloom.events e
@@ -185,6 +186,7 @@ DECLARE
     warning text;
     stale text;
     streams text[];
+    marks jsonb[];
     superseded regclass[] := ARRAY(SELECT unnest(eventloom._exported_tables(header))
                                    EXCEPT SELECT unnest(eventloom._exported_tables(before -> 'header')));
     shared bigint := (SELECT coalesce(max(e.tenant_offset), 0) FROM eventloom.events e
@@ -209,8 +211,10 @@ BEGIN
     streams := streams || eventloom._open_erased_streams(tenant, header, before -> 'erased');
     PERFORM eventloom._blank_stream(tenant, s) FROM unnest(streams) s;
     PERFORM eventloom._drop_erased_timers(tenant);
+    marks := ARRAY(SELECT eventloom._repeat_redactions(tenant, header));
     PERFORM eventloom._rebuild_read_models(tenant, header, ARRAY(SELECT jsonb_array_elements_text(before -> 'writable')::oid));
     warnings := warnings || ARRAY(SELECT eventloom._repeat_erasures(tenant, header, streams, before -> 'erased'));
+    warnings := warnings || ARRAY(SELECT eventloom._mark_redactions(tenant, header, marks));
     IF before -> 'has_data' = 'true' THEN
         PERFORM eventloom._check_references(tenant), eventloom._require_replaceable(tenant);
         PERFORM eventloom._check_inward_keys(tenant, ARRAY(SELECT jsonb_array_elements_text(before -> 'broken_keys')::oid));
@@ -251,4 +255,4 @@ $$;
 CREATE OR REPLACE PROCEDURE eventloom.restore_tenant(tenant text, source regclass)
     LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'eventloom_restore_tenant';
 COMMENT ON PROCEDURE eventloom.restore_tenant IS
-    'Replaces a tenant with an export of it, in one transaction. It rebuilds read models and repeats later erasures.';
+    'Replaces a tenant with an export of it, in one transaction. It rebuilds read models and repeats later erasures and redactions.';

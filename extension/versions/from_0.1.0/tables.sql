@@ -38,3 +38,8 @@ BEGIN
 END
 $$;
 SELECT pg_catalog.pg_extension_config_dump('eventloom.projections', '');
+
+-- These have gained arguments: see log/read.sql.
+ALTER FUNCTION eventloom.read_log RENAME TO _read_log_0_1;
+ALTER FUNCTION eventloom.read_query RENAME TO _read_query_0_1;
+ALTER FUNCTION eventloom.wait_for_events RENAME TO _wait_for_events_0_1;

@@ -1,0 +1,54 @@
+/*
+ * position.c
+ *		Places in a tenant's log: the one of a moment, and whether a consumer's is still there.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+
+#include "base/sqlstate.h"
+#include "log/position.h"
+
+/* Times rise with offsets, as both are drawn under the tenant's lock, so bisection needs no index.
+ */
+int64
+position_at(EventReader *reader, TimestampTz moment, Barrier *barrier)
+{
+	const Event *event = event_reader_head(reader);
+	int64 found = 0;
+	int64 last = event != NULL ? event->tenant_offset : 0;
+
+	for (int64 probe = last; found < last; probe = found + (last - found + 1) / 2)
+	{
+		event_reader_scan_log(reader, probe, last);
+		event = event_reader_next(reader);
+		if (event == NULL || event->recorded_at > moment)
+			last = probe - 1;
+		else
+		{
+			found = event->tenant_offset;
+			barrier_include(barrier, found, event->writer);
+		}
+	}
+	return found;
+}
+
+void
+position_require_event(EventReader *reader, int64 offset, const pg_uuid_t *event_id)
+{
+	const Event *event = event_reader_at(reader, offset);
+	bool is_missing = event == NULL;
+
+	if (!is_missing && memcmp(&event->event_id, event_id, UUID_LEN) == 0)
+		return;
+	event = event_reader_head(reader);
+	ereport(ERROR,
+			(errcode(ERRCODE_LOG_REWOUND),
+			 errmsg("the log has been rewound: it has %s event at offset " INT64_FORMAT,
+					is_missing ? "no" : "another", offset),
+			 errdetail("offset=" INT64_FORMAT " head=" INT64_FORMAT, offset,
+					   event != NULL ? event->tenant_offset : 0),
+			 errhint("%s", is_missing && RecoveryInProgress()
+							   ? "This is a standby, which may just be behind. Ask the primary."
+							   : "Go back to a position whose event is still there, or to 0.")));
+}
