@@ -138,6 +138,7 @@ CREATE OR REPLACE FUNCTION eventloom_router.reconcile(adopt text[] DEFAULT '{}')
 DECLARE
     places eventloom_router._server_database[];
     findings eventloom_router.finding[];
+    answering text[];
 BEGIN
     PERFORM eventloom._check_given(adopt, 'adopt'), eventloom._require_read_committed('reconcile');
     PERFORM eventloom._check_name(a, 'adopt', 128) FROM unnest(adopt) a;
@@ -152,9 +153,10 @@ BEGIN
         WHERE d.prepared AND p.standing IN ('known', 'found'))) f);
     findings := findings || ARRAY(SELECT f FROM eventloom_router._reconcile_tenants() f);
     findings := findings || ARRAY(SELECT f FROM eventloom_router._reconcile_missing(places) f);
-    findings := findings || ARRAY(SELECT f FROM eventloom_router._undone_erasures(ARRAY(
-        SELECT p.database FROM unnest(places) p WHERE p.standing IN ('known', 'found')
-        EXCEPT SELECT f.name FROM unnest(findings) f WHERE f.kind = 'database' AND f.outcome IN ('unreachable', 'conflict'))) f);
+    answering := ARRAY(SELECT p.database FROM unnest(places) p WHERE p.standing IN ('known', 'found')
+                       EXCEPT SELECT f.name FROM unnest(findings) f WHERE f.kind = 'database' AND f.outcome IN ('unreachable', 'conflict'));
+    findings := findings || ARRAY(SELECT f FROM eventloom_router._undone_erasures(answering) f)
+                         || ARRAY(SELECT f FROM eventloom_router._undone_redactions(answering) f);
 
     PERFORM eventloom._audit('reconcile', CASE WHEN f.kind IN ('placement', 'move', 'old copy', 'decision', 'replication') THEN f.name END, to_jsonb(f))
     FROM unnest(findings) f WHERE f.outcome IN ('added', 'changed', 'removed');

@@ -1,4 +1,4 @@
--- Noticing that a restored database has again what was erased or deleted through the router.
+-- Noticing that a restored database has again what was erased, redacted or deleted through the router.
 
 -- Whether the router has deleted the tenant, and nobody has imported this copy since.
 CREATE OR REPLACE FUNCTION eventloom_router._is_undeleted(copy eventloom_router._copy) RETURNS boolean
@@ -28,4 +28,33 @@ CREATE OR REPLACE FUNCTION eventloom_router._undone_erasures(databases text[]) R
              FROM jsonb_to_recordset(%L) x (tenant text, stream text, erased_at timestamptz)
              JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (x.tenant, x.stream, 1)
              WHERE e.data IS NOT NULL AND e.recorded_at <= x.erased_at$query$, known.erasures)) q
+$$;
+
+-- The router's redactions for which the tenant's database has audited neither the call nor a later one that covers it.
+-- Only the audits are compared, so no log is scanned. A log that began after the redaction is another log, and the target
+-- of a move has no audit of the tenant until it opens.
+CREATE OR REPLACE FUNCTION eventloom_router._undone_redactions(databases text[]) RETURNS SETOF eventloom_router.finding
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT 'redaction', q::jsonb ->> 'tenant', 'unfinished',
+           format('values can be read again: call redact_events() with %s', q::jsonb -> 'arguments')
+    FROM (SELECT r.database, jsonb_agg(r) AS redactions
+          FROM (SELECT p.database, p.tenant, (a.detail -> 'redaction') - 'redacted_at' AS arguments,
+                       max((a.detail #>> '{redaction, redacted_at}')::timestamptz) AS redacted_at,
+                       bool_or(a.detail -> 'timers' <> '0') AS changed_timers,
+                       row_number() OVER (PARTITION BY p.database) / 1000 AS piece
+                FROM eventloom.audit a JOIN eventloom_router.placements p USING (tenant)
+                WHERE a.action = 'redact_events' AND a.detail ? 'redaction' AND p.state = 'placed' AND p.database = ANY (databases)
+                  AND NOT EXISTS (SELECT FROM eventloom_router.moves m WHERE (m.tenant, m.target) = (p.tenant, p.database))
+                GROUP BY 1, 2, 3) r
+          GROUP BY r.database, r.piece) known,
+         eventloom_router._query(known.database, format($query$
+             SELECT jsonb_build_object('tenant', x.tenant, 'arguments', x.arguments)
+             FROM jsonb_to_recordset(%L) x (tenant text, arguments jsonb, redacted_at timestamptz, changed_timers boolean)
+             WHERE (x.changed_timers OR EXISTS (SELECT FROM eventloom.events e
+                                                WHERE (e.tenant, e.tenant_offset) = (x.tenant, 1) AND e.recorded_at <= x.redacted_at))
+               AND NOT EXISTS (
+                   SELECT FROM eventloom.audit a
+                   WHERE (a.tenant, a.action) = (x.tenant, 'redact_events')
+                     AND a.detail #> '{redaction, query}' = x.arguments -> 'query' AND a.detail -> 'redaction' @> x.arguments
+                     AND (a.detail #>> '{redaction, redacted_at}')::timestamptz >= x.redacted_at)$query$, known.redactions)) q
 $$;

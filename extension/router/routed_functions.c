@@ -55,6 +55,13 @@ remote_name(Oid function)
 	return name[0] == '_' ? pnstrdup(name + 1, strlen(name) - strlen("__0_1")) : name;
 }
 
+/* eventloom.identifier only tells overloads apart, and the schema of 0.1.0 lacks it. */
+static Oid
+passed_type(Oid type)
+{
+	return type == ANYCOMPATIBLEOID || getBaseType(type) == TEXTOID ? TEXTOID : type;
+}
+
 static Proxy
 describe_function(Oid function, bool consumes)
 {
@@ -90,7 +97,7 @@ describe_function(Oid function, bool consumes)
 		else
 		{
 			passed_names[passed] = names[i];
-			passed_types[passed++] = types[i] == ANYCOMPATIBLEOID ? TEXTOID : types[i];
+			passed_types[passed++] = passed_type(types[i]);
 		}
 	}
 	if (consumes)

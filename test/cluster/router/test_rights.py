@@ -41,13 +41,13 @@ GRANTED = {
     "eventloom_reader": """checkpoint claim_tenant head_offset imported_offset list_streams
         load_stream locate read_append read_log read_query read_stream release_claim
         save_checkpoint stream_version wait_for_events wait_for_projection
-        claim_events ack_events nack_event""",
+        claim_events ack_events nack_event offset_at""",
     "eventloom_admin": """abort_move activate_tenant add_shard cancel_drain create_tenant
         database_status databases decide_retention delete_old_copies delete_tenant drain_shard
         draining_shards erase_stream export_tenant fleet keep_copy migration_results migrations
         move_status move_tenant moves old_copies placements provision_tenant reconcile remove_shard
         replay_projection restore_tenant resume_projection servers shard_readiness shards
-        skip_event spread_tenants suspend_tenant""",
+        redact_events skip_event spread_tenants suspend_tenant""",
     "eventloom_writer": """append append_if append_many append_on_commit close_stream save_snapshot
         schedule_append cancel_scheduled""",
     # They decide where the credentials are sent, and what runs with them.
@@ -65,7 +65,8 @@ def test_who_may_use_what(fleet):
                                                          {"role": role})}
 
     found = {role: usable(role) for role in GRANTED}
-    assert [name for name in found["eventloom_writer"] if name.startswith("_")] == []
+    assert {name for name in found["eventloom_writer"] if name.startswith("_")} == {
+        "_read_log_0_1", "_read_query_0_1", "_wait_for_events_0_1"}
     found["postgres"] -= found["eventloom_admin"] | found["eventloom_writer"]
     found["eventloom_writer"] -= found["eventloom_reader"]
     assert {role: sorted(name for name in names if not name.startswith("_"))

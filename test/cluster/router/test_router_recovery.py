@@ -191,6 +191,35 @@ def test_a_restored_shard_has_what_was_erased_and_deleted_since(fleet):
     assert (reconcile(fleet), heads(fleet, "other")) == (set(), [101])
 
 
+def test_a_restored_shard_has_what_was_redacted_since(fleet):
+    def redact(tenant, query, paths="{/metadata/ip}"):
+        fleet.admin.execute("SELECT eventloom_router.redact_events(%s, %s, %s, 'asked to', "
+                            "remove_tags => '{t1}')", [tenant, query, paths])
+
+    one, _ = populate(fleet)
+    tagged = '{"tags": ["t1"]}'
+    redact("other", tagged)
+    redact("acme", tagged)
+    fleet.client("acme").execute("""SELECT eventloom_router.append('s', 0, NULL,
+        '{"type": "A", "tags": ["t1", "t2"], "metadata": {"ip": "secret"}}')""")
+    put_back = back_up(one)
+    redact("acme", tagged)
+    redact("acme", tagged)
+    assert reconcile(fleet) == set()
+
+    put_back()
+    [detail] = [detail for kind, _, _, detail in call(fleet, "reconcile()") if kind == "redaction"]
+    assert "/metadata/ip" in detail and "sha256:" in detail and '"t1"' not in detail
+
+    # A narrower query does not make up for it, and more paths do no harm.
+    redact("acme", '{"tags": ["t1", "t3"]}')
+    assert reconcile(fleet) == {("redaction", "acme", "unfinished")}
+    redact("acme", tagged, "{/data/name, /metadata/ip}")
+    assert reconcile(fleet) == set()
+    assert one.execute("SELECT metadata FROM eventloom.events WHERE stream = 's'") == [
+        ({"ip": None},)]
+
+
 def test_a_lost_tenant_is_not_created_over_its_old_copy(fleet):
     _, two = populate(fleet)
     call(fleet, "CALL move_tenant('acme', 'two')")
