@@ -28,7 +28,10 @@ PLAUSIBLE_BY_NAME = {
     "lease": ["30 s"], "shards": ["2"], "statement": ["SELECT"],
     "start": ["beginning", "now"], "continue_from": [None, None, "1"], "tables": [None, "{parted}"],
     "run_as": [None, "eventloom_reader"], "on_error": ["pause", "park"],
-    "due_at": ["2001-01-01", "3001-01-01"],
+    "due_at": ["2001-01-01", "3001-01-01"], "moment": ["2001-01-01", "3001-01-01"],
+    "type": ["A", "Older"], "from_type": ["A", "Old"], "to_type": ["Newer"],
+    "function": [None, "public.reshape"], "after_event_id": [None, None, OWN_ID],
+    "paths": ["{/data}", "{/data/n,/metadata/trace}"], "remove_tags": [None, "{u}"],
 }
 
 # Where a routine would seldom get past its checks with the above.
@@ -49,7 +52,7 @@ PLAUSIBLE_BY_TYPE = {
     "regrole": ["eventloom_reader"], "xid": ["1000"], "cstring": ["any"], "oid": ["1"],
     "eventloom.expected_version": ["any"], "uuid": ["00000000-0000-0000-0000-000000000000"],
     "eventloom.identifier": ["s"], "jsonb[]": ["{}"], "name[]": ["{id}"], "regclass[]": ["{}"],
-    "bigint[]": ["{1}", "{1,2}"],
+    "bigint[]": ["{1}", "{1,2}"], "jsonpath": ["$.n > 0", "exists($)"],
 }
 
 TEXTS = [
@@ -58,6 +61,12 @@ TEXTS = [
     "gone", "globex", "NULL", "-1", "1e3", "9" * 30, " Any ", "\U0010ffff", "\u202e\u0301", "\x01",
     *(unit * (length + more) for length in (63, 128, 256, 512, 4096) for more in (0, 1)
       for unit in "xé"), "y" * 100_000,
+]
+
+POINTERS = [
+    "/", "//", "data", "/data/", "/data//", "/metadata", "/metadata/", "/type", "/data/~",
+    "/data/~2", "/data/~0~1", "/data/*", "/data/*/*/*", "/data/-", "/data/-1", "/data/00",
+    "/data/" + "9" * 30, "/data/%s%n", "/data/é", "/data" + "/0" * 509, "/data" + "/" * 1020,
 ]
 
 
@@ -77,6 +86,10 @@ HOSTILE_BY_TYPE = {
     "smallint": whole_numbers(16), "integer": whole_numbers(32), "bigint": whole_numbers(64),
     "numeric": whole_numbers(65) + ["NaN", "Infinity", "-Infinity", "0.5", "1e-999", "1e9999"],
     "boolean": [], "uuid": ["ffffffff-ffff-ffff-ffff-ffffffffffff"],
+    "jsonpath": ["$", "null", "false", "$.n", "$ ? (@.n > 0)", "($.n > 0).type()", "$unset > 0",
+                 "strict $.a.b > 0", "$.n / 0 > 1", "$.** == $.**", "$[2147483648] == 1",
+                 '$.n.datetime() < "2001-01-01 00:00+01".datetime()', '$ like_regex "(a*)*b"',
+                 "exists($" + ".a" * 2000 + ")", '$ == "' + "y" * 100_000 + '"'],
     "xid": ["0", "1", "2", "3", "2147483648", "4294967295"], "oid": ["0", "4294967295"],
     "text[]": ["{}", "{NULL}", "{A,NULL}", "{{a,b},{c,d}}", "[-5:-4]={a,b}", "{id,tenant}",
                *(array([text]) for text in TEXTS),
@@ -145,6 +158,11 @@ def plausible(random, name, sql_type, routine=None):
 def hostile(random, name, sql_type):
     if random.random() < 0.08:
         return None
+    if name == "paths" and sql_type == "text[]" and random.random() < 0.6:
+        return array(random.sample(POINTERS, random.choice([1, 1, 2])))
+    if name == "function" and sql_type == "text" and random.random() < 0.4:
+        return random.choice(["jsonb_strip_nulls", "jsonb_typeof", "jsonb_array_elements",
+                              "jsonb_agg", "to_jsonb", "public.lose", "public.reshape(jsonb)"])
     if sql_type == "jsonb":
         return damaged(random, random.choice(DOCUMENTS.get(name, [EVENT])))
     return random.choice(HOSTILE_BY_TYPE[sql_type] or [None])

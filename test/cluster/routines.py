@@ -20,6 +20,8 @@ CREATE MATERIALIZED VIEW frozen AS SELECT * FROM failing WITH NO DATA;
 CREATE TABLE old_events (position bigint, stream text, type text, data text, metadata jsonb,
                          tags text[], event_id text, recorded_at timestamptz);
 CREATE FUNCTION handle(eventloom.envelope) RETURNS void LANGUAGE sql AS '';
+CREATE FUNCTION reshape(data jsonb) RETURNS jsonb IMMUTABLE RETURN jsonb_build_object('was', data);
+CREATE FUNCTION lose(jsonb) RETURNS jsonb IMMUTABLE RETURN NULL::jsonb;
 CREATE TABLE model (tenant text PRIMARY KEY);
 CREATE FUNCTION fail(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS
     $$ BEGIN RAISE 'cannot handle %', e.data; END $$;
@@ -29,6 +31,8 @@ SELECT eventloom.create_tenant(t) FROM unnest('{acme, globex, resting, leaving, 
 SELECT eventloom.append(eventloom.set_tenant('acme'), 's', 0, 'first',
                         '[{"type": "A", "tags": ["t"]}, {"type": "B", "tags": ["t", "u"]}]');
 SELECT eventloom.save_snapshot('s', 1, '{}');
+SELECT eventloom.define_event_type('Older', 'exists($)'),
+       eventloom.create_upcaster('B', 'Newer', 'public.reshape');
 SELECT eventloom.create_projection('outbox', 1, mode => 'external'),
        eventloom.create_projection('copy', 1, 'public.handle', tables => '{model}'),
        eventloom.create_projection('parking', 1, 'public.fail', on_error => 'park'),
@@ -61,7 +65,7 @@ ORDER BY 1, 5
 
 # The other types have a schema already, or are keywords.
 BY_SEARCH_PATH = {"text", "text[]", "name", "jsonb", "regclass", "regrole", "uuid", "oid", "xid",
-                  "jsonb[]", "name[]", "regclass[]", "oid[]"}
+                  "jsonb[]", "name[]", "regclass[]", "oid[]", "jsonpath"}
 
 
 @dataclass

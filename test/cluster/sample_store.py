@@ -84,13 +84,25 @@ MOVE_RECORDS = """
 # Nor has it groups or timers. This leaves a parked event, and its claim open.
 GROUPS_AND_TIMERS = """
     SELECT eventloom.create_projection('outbox', 1, mode => 'group'),
-           eventloom.create_projection('late', 1, mode => 'group', start => 'now');
+           eventloom.create_projection('latest', 1, mode => 'group', start => 'now');
     SELECT eventloom.schedule_append('renew', '2999-01-01', 'old-1', 3, '{"type": "Renewed"}',
                                      eventloom.set_tenant('globex'));
     SET ROLE "Globex Reader";
     SET eventloom.projection_attempts = 1;
     SELECT eventloom.nack_event('outbox', 1, token, tenant_offset, 'refused')
     FROM eventloom.claim_events('outbox', 1, 1, '1 day');"""
+
+# Nor definitions or redactions. Old events are read with their data wrapped.
+CHANGES = """
+    CREATE FUNCTION app.wrap(data jsonb) RETURNS jsonb IMMUTABLE
+        RETURN jsonb_build_object('was', data);
+    SET ROLE operator;
+    SELECT eventloom.define_event_type(type) FROM unnest('{A, Placed, Paid, Renewed}'::text[]) type;
+    SELECT eventloom.define_event_type('Noted', '!exists($.forbidden)'),
+           eventloom.require_event_types(true),
+           eventloom.create_upcaster('Opened', 'Begun', 'app.wrap'),
+           eventloom.create_upcaster('Begun', 'Started');
+    SELECT eventloom.redact_events('globex', '{"types": ["Old"]}', '{/data}', 'asked to');"""
 
 PLACE = """SELECT tenant_offset, event_id, was_idempotent_replay
            FROM eventloom.append('order-1', 0, 'place', %s)"""
@@ -104,6 +116,8 @@ READS = [
     "SELECT e::text FROM eventloom.read_stream('order-1', backward => true) e",
     """SELECT e::text FROM eventloom.read_query('[{"tags": ["order:1"]}]') e""",
     "SELECT e::text FROM eventloom.events e ORDER BY tenant_offset",
+    "SELECT e::text FROM eventloom.read_log(types => '{Started}', backward => true) e",
+    "SELECT t::text FROM eventloom.event_types t ORDER BY type",
     "SELECT * FROM eventloom.list_streams()",
     "SELECT eventloom.head_offset(), eventloom.stream_version('order-1')",
     "SELECT e::text FROM eventloom.load_stream('order-1') e",
@@ -142,6 +156,7 @@ def fill(db):
     if db.value("SELECT to_regclass('eventloom.tenant_moves') IS NOT NULL"):
         db.execute(MOVE_RECORDS)
         db.execute(GROUPS_AND_TIMERS)
+        db.execute(CHANGES)
 
 
 @dataclass
@@ -189,6 +204,9 @@ def check_writes(db):
     with raises_sqlstate("LM007"):
         db.execute("""SELECT eventloom.append_if('order-2', '{"query": [{"tags": ["order:1"]}]}',
                                                  NULL, '{"type": "Placed"}')""", user="clerk")
+    for event in ('{"type": "Undefined"}', '{"type": "Noted", "data": {"forbidden": 1}}'):
+        with raises_sqlstate("LM010"):
+            db.execute("SELECT eventloom.append('order-2', 0, NULL, %s)", [event], "clerk")
     for stream in ("closed-1", "secret-1"):
         with raises_sqlstate("LM006"):
             append(db, stream)

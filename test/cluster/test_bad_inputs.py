@@ -141,7 +141,8 @@ def test_bad_inputs_are_refused_in_an_orderly_way(db, soak, report):
     assert set(fuzzer.outcomes) == {routine.name for routine in fuzzer.routines}
     assert totals["42883"] < totals.total() / 50, "the calls should reach the routines"
     assert totals.total() / 10 < totals["ok"] < totals.total() * 0.9
-    for name in ("append_on_commit", "claim_events", "ack_events", "nack_event", "schedule_append"):
+    for name in ("append_on_commit", "claim_events", "ack_events", "nack_event", "schedule_append",
+                 "define_event_type", "create_upcaster", "redact_events", "offset_at"):
         assert fuzzer.outcomes[name]["ok"], name
     assert fuzzer.endings["ok"] > fuzzer.endings.total() / 2
     if soak:

@@ -40,6 +40,7 @@ INSERT INTO calls VALUES
     ('load_stream', false, $$SELECT data FROM load_stream('s', tenant => %L)$$),
     ('stream_version', false, $$SELECT stream_version('s', %L)$$),
     ('head_offset', false, $$SELECT head_offset(%L)$$),
+    ('offset_at', false, $$SELECT offset_at('infinity', %L)$$),
     ('list_streams', false, $$SELECT sum(stream_version) FROM list_streams(tenant => %L)$$),
     ('imported_offset', false, $$SELECT imported_offset(9, %L)$$),
     ('checkpoint', false, $$SELECT checkpoint('p', 1, %L)$$),

@@ -20,7 +20,8 @@ SELECT set_eq('SELECT type FROM members WHERE NOT internal', ARRAY['function', '
 SELECT is_empty($$SELECT identity FROM members WHERE schema <> 'eventloom' OR internal IS NULL$$, 'everything is in the schema');
 SELECT is_empty($$SELECT identity FROM members WHERE NOT internal AND coalesce(description, '') !~ '^[A-Z].*\.$'$$,
                 'every public object has a comment');
-SELECT is_empty('SELECT identity FROM members WHERE internal AND description IS NOT NULL', 'no internal object has one');
+SELECT is_empty($$SELECT identity FROM members WHERE internal AND description IS NOT NULL AND identity !~ '_0_1\('$$,
+                'no internal object has one, but for the functions that users'' old views show');
 SELECT set_eq($$SELECT identity FROM members WHERE NOT internal AND type <> 'type'
                 AND NOT EXISTS (SELECT FROM aclexplode(privileges) a WHERE a.grantee <> owner)$$,
               $$SELECT 'eventloom.' || name FROM eventloom._tables WHERE hidden$$,

@@ -208,7 +208,7 @@ SELECT is(admin(call), wanted, call) FROM (VALUES
 CALL run_projections();
 SELECT is(offsets(), '{1,2,8,6} {1,2}', 'after a skip the stream goes on');
 SELECT admin($$erase_stream('b', 'x', 'asked to')$$);
-SELECT is(outcome('boss', NULL, :'parked'), 'a 3 2 secret payload, a 7 2 secret payload, b 3 2', 'parked again; erased');
+SELECT is(outcome('boss', NULL, :'parked'), 'a 3 2 secret payload, a 7 2 secret payload', 'parked again; an erasure frees its stream');
 CALL create_p($$2, 'one', continue_from => 1, on_error => 'park'$$);
 SELECT admin($$drop_projection('p', 1)$$);
 TRUNCATE poison;
@@ -216,8 +216,8 @@ SELECT is(admin($$retry_parked('a', 'p', 2, 7)$$), '1', 'a new version takes ove
 CALL run_projections();
 SELECT is(admin($$retry_parked('a', 'p', 2)$$), '1');
 CALL run_projections();
-SELECT is(offsets(), '{1,2,8,6,7,3,4,9} {1,2}', 'each comes once, in the order of its stream'),
-       is(status('a'), '9 current'), is(status('b'), '4 parked');
+SELECT is(offsets(), '{1,2,8,6,7,3,4,9} {1,2,3,4}', 'each comes once, in the order of its stream'),
+       is(status('a'), '9 current'), is(status('b'), '4 current');
 
 -- pause_projection
 CALL start_over();

@@ -130,6 +130,6 @@ SELECT is(outcome('boss', NULL, $$SELECT activate_tenant('c')$$), 'LM009', 'whic
 SELECT fix FROM validate_tenancy() \gexec
 SELECT is(outcome('alice', NULL, 'SELECT count(*) FROM report'), '1', 'until it is fixed');
 SELECT is(outcome('boss', NULL, $$SELECT activate_tenant('c')$$), '', 'then they can');
-SELECT is(array_agg(relname::text), NULL, 'our own views run with the reader''s rights')
+SELECT is(array_agg(relname::text), '{event_types}', 'our own views run with the reader''s rights, but for one that shows nothing of a tenant')
 FROM pg_class WHERE relnamespace = 'eventloom'::regnamespace AND relkind = 'v' AND reloptions IS NULL;
 SELECT finish();
