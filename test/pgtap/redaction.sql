@@ -63,7 +63,7 @@ SELECT is(outcome(role, NULL, 'SELECT ' || call), wanted, call) FROM (VALUES
     ('boss', $$redact_events('a', '{"tags": ["ann"]}', NULL, 'asked', remove_tags => '{ann}')$$, '2'),
     ('alice', $$count(*) FROM read_query('{"tags": ["ann"]}')$$, '0'),
     ('alice', $$tags FROM read_query('{"tags": ["kept"]}')$$, '{kept}'),
-    ('boss', $$detail::text ~ 'sha256:' AND detail::text !~ '"ann"' FROM audit WHERE action = 'redact_events' ORDER BY id DESC$$, 'true'),
+    ('boss', $$detail::text ~ 'sha256:' AND detail::text !~ '"ann"' FROM audit WHERE detail -> 'events' = '2'$$, 'true'),
     ('alice', format($$bool_and(was_idempotent_replay) FROM append('ann', 0, 'join', %L)$$, :'ann'), 'true'),
     ('alice', $$count(*) FROM close_stream('bob', 1)$$, '1'),
     ('boss', $$suspend_tenant('a')$$, ''),
