@@ -84,27 +84,49 @@ public final class Orders {
         }
     }
 
-    /** At least once: after a crash, the last page comes again. */
-    static void consume(String tenant) throws SQLException {
-        Object after = query(
-            "SELECT eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant(?))",
-            tenant).get(0)[0];
+    /** From the checkpoint on. The id of the last event shows whether it is still in the log. */
+    private static void followLog(String tenant) throws SQLException {
+        Object[] last = query("""
+            SELECT saved, (SELECT event_id FROM eventloom.read_log(0, 1, saved, backward => true))
+            FROM eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant(?)) saved""",
+            tenant).get(0);
         while (true) {
-            query("SELECT eventloom.wait_for_events(?, '5 s', tenant => eventloom.set_tenant(?))",
-                after, tenant);
+            Object after = last[0];
+            Object afterId = last[1];
+            query("""
+                SELECT eventloom.wait_for_events(?, '5 s', after_event_id => ?,
+                                                 tenant => eventloom.set_tenant(?))""",
+                after, afterId, tenant);
             List<Object[]> page = query("""
-                SELECT tenant_offset, data->>'sku'
-                FROM eventloom.read_log(?, tenant => eventloom.set_tenant(?))""", after, tenant);
+                SELECT tenant_offset, event_id, data->>'sku'
+                FROM eventloom.read_log(?, after_event_id => ?, tenant => eventloom.set_tenant(?))""",
+                after, afterId, tenant);
             for (Object[] event : page) {
-                System.out.println(event[0] + " " + event[1]); // your handler goes here
+                System.out.println(event[0] + " " + event[2]); // your handler goes here
             }
             if (!page.isEmpty()) {
-                Object last = page.get(page.size() - 1)[0];
+                last = page.get(page.size() - 1);
+                // The wait returns at once, and undoes the save if the page has left the log.
                 query("""
-                    SELECT eventloom.save_checkpoint('mailer', 1, ?, ?,
-                                                     tenant => eventloom.set_tenant(?))""",
-                    after, last, tenant);
-                after = last;
+                    SELECT eventloom.wait_for_events(saved, '0 s', after_event_id => ?)
+                    FROM eventloom.save_checkpoint('mailer', 1, ?, ?,
+                                                   tenant => eventloom.set_tenant(?)) saved""",
+                    last[1], after, last[0], tenant);
+            }
+        }
+    }
+
+    /** At least once: after a crash, the last page comes again. */
+    static void consume(String tenant) throws SQLException {
+        while (true) {
+            try {
+                followLog(tenant);
+            } catch (PSQLException error) {
+                // The checkpoint or the log went back.
+                if (!String.valueOf(error.getSQLState()).matches("LM008|LM011")) {
+                    throw error;
+                }
+                System.out.println("rewound");
             }
         }
     }

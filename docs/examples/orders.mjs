@@ -63,25 +63,45 @@ async function count(...tenants) {
   }
 }
 
-// At least once: after a crash, the last page comes again.
-async function consume(tenant) {
-  let [{ checkpoint: after }] = await query(
-    "SELECT eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant($1))", tenant);
+// From the checkpoint on. The id of the last event shows whether it is still in the log.
+async function followLog(tenant) {
+  let [last] = await query(
+    `SELECT saved AS tenant_offset,
+            (SELECT event_id FROM eventloom.read_log(0, 1, saved, backward => true))
+     FROM eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant($1)) saved`, tenant);
   for (;;) {
+    const { tenant_offset: after, event_id: afterId } = last;
     await query(
-      "SELECT eventloom.wait_for_events($1, '5 s', tenant => eventloom.set_tenant($2))",
-      after, tenant);
+      `SELECT eventloom.wait_for_events($1, '5 s', after_event_id => $2,
+                                        tenant => eventloom.set_tenant($3))`,
+      after, afterId, tenant);
     const page = await query(
-      'SELECT * FROM eventloom.read_log($1, tenant => eventloom.set_tenant($2))', after, tenant);
+      'SELECT * FROM eventloom.read_log($1, after_event_id => $2, tenant => eventloom.set_tenant($3))',
+      after, afterId, tenant);
     for (const event of page) {
       console.log(event.tenant_offset, event.data.sku); // your handler goes here
     }
     if (page.length > 0) {
-      const last = page.at(-1).tenant_offset;
+      last = page.at(-1);
+      // The wait returns at once, and undoes the save if the page has left the log.
       await query(
-        "SELECT eventloom.save_checkpoint('mailer', 1, $1, $2, tenant => eventloom.set_tenant($3))",
-        after, last, tenant);
-      after = last;
+        `SELECT eventloom.wait_for_events(saved, '0 s', after_event_id => $1)
+         FROM eventloom.save_checkpoint('mailer', 1, $2, $3, tenant => eventloom.set_tenant($4)) saved`,
+        last.event_id, after, last.tenant_offset, tenant);
+    }
+  }
+}
+
+// At least once: after a crash, the last page comes again.
+async function consume(tenant) {
+  for (;;) {
+    try {
+      await followLog(tenant);
+    } catch (error) {
+      if (!['LM008', 'LM011'].includes(error.code)) { // the checkpoint or the log went back
+        throw error;
+      }
+      console.log('rewound');
     }
   }
 }

@@ -53,23 +53,39 @@ def count(*tenants):
             print(tenant, conn.execute("SELECT count(*) FROM eventloom.events").fetchone()[0])
 
 
-def consume(tenant):
-    """At least once: after a crash, the last page comes again."""
-    [(after,)] = query(
-        "SELECT eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant(%s))", tenant)
+def follow_log(tenant):
+    """From the checkpoint on. The id of the last event shows whether it is still in the log."""
+    [(after, after_id)] = query(
+        """SELECT saved, (SELECT event_id FROM eventloom.read_log(0, 1, saved, backward => true))
+           FROM eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant(%s)) saved""",
+        tenant)
     while True:
-        query("SELECT eventloom.wait_for_events(%s, '5 s', tenant => eventloom.set_tenant(%s))",
-              after, tenant)
-        page = query("""SELECT tenant_offset, data
-                        FROM eventloom.read_log(%s, tenant => eventloom.set_tenant(%s))""",
-                     after, tenant)
-        for offset, data in page:
+        query("""SELECT eventloom.wait_for_events(%s, '5 s', after_event_id => %s,
+                                                  tenant => eventloom.set_tenant(%s))""",
+              after, after_id, tenant)
+        page = query("""SELECT tenant_offset, event_id, data FROM eventloom.read_log(
+                            %s, after_event_id => %s, tenant => eventloom.set_tenant(%s))""",
+                     after, after_id, tenant)
+        for offset, event_id, data in page:
             print(offset, data["sku"])    # your handler goes here
         if page:
-            query("""SELECT eventloom.save_checkpoint('mailer', 1, %s, %s,
-                                                      tenant => eventloom.set_tenant(%s))""",
-                  after, offset, tenant)
-            after = offset
+            # The wait returns at once, and undoes the save if the page has left the log.
+            query("""SELECT eventloom.wait_for_events(saved, '0 s', after_event_id => %s)
+                     FROM eventloom.save_checkpoint('mailer', 1, %s, %s,
+                                                    tenant => eventloom.set_tenant(%s)) saved""",
+                  event_id, after, offset, tenant)
+            after, after_id = offset, event_id
+
+
+def consume(tenant):
+    """At least once: after a crash, the last page comes again."""
+    while True:
+        try:
+            follow_log(tenant)
+        except psycopg.Error as error:
+            if error.sqlstate not in ("LM008", "LM011"):    # the checkpoint or the log went back
+                raise
+            print("rewound")
 
 
 if __name__ == "__main__":

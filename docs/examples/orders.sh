@@ -49,24 +49,39 @@ count() {
 	done
 }
 
+# The ids of the events at both ends of the page show whether those are still in the log.
+consume_page() {
+	query tenant="$1" <<-'SQL'
+		SELECT saved AS after,
+		    quote_nullable((SELECT event_id FROM eventloom.read_log(0, 1, saved, backward => true))) AS after_id
+		FROM eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant(:'tenant')) saved \gset
+		SELECT eventloom.wait_for_events(:after, '5 s', after_event_id => :after_id,
+		    tenant => eventloom.set_tenant(:'tenant')) AS head \gset
+		SELECT count(*) > 0 AS has_events, max(tenant_offset) AS last, max(event_id::text) AS last_id
+		FROM eventloom.read_log(:after, 1, :after + 1000, backward => true, after_event_id => :after_id,
+		    tenant => eventloom.set_tenant(:'tenant')) \gset
+		\if :has_events
+		    -- Your handler goes here.
+		    SELECT tenant_offset, data->>'sku'
+		    FROM eventloom.read_log(:after, up_to => :last, tenant => eventloom.set_tenant(:'tenant'));
+		    -- The wait returns at once, and undoes the save if the page has left the log.
+		    SELECT eventloom.wait_for_events(saved, '0 s', after_event_id => :'last_id') AS head
+		    FROM eventloom.save_checkpoint('mailer', 1, :after, :last,
+		        tenant => eventloom.set_tenant(:'tenant')) saved \gset
+		\endif
+	SQL
+}
+
 # At least once: after a crash, the last page comes again.
 consume() {
+	local error
 	while true; do
-		query tenant="$1" <<-'SQL'
-			SELECT eventloom.checkpoint('mailer', 1, tenant => eventloom.set_tenant(:'tenant'))
-			    AS after \gset
-			SELECT least(:after + 1000, eventloom.wait_for_events(:after, '5 s',
-			    tenant => eventloom.set_tenant(:'tenant'))) AS last \gset
-			SELECT :last > :after AS has_events \gset
-			\if :has_events
-			    -- Your handler goes here.
-			    SELECT tenant_offset, data->>'sku'
-			    FROM eventloom.read_log(:after, up_to => :last, tenant => eventloom.set_tenant(:'tenant'));
-			    SELECT eventloom.save_checkpoint('mailer', 1, :after, :last,
-			        tenant => eventloom.set_tenant(:'tenant')) \gset
-			\endif
-		SQL
-	done
+		error=$(consume_page "$1" 2>&1 >&3) && continue
+		case $error in
+		ERROR:\ \ LM008:* | ERROR:\ \ LM011:*) echo "rewound" ;; # the checkpoint or the log went back
+		*) echo "$error" >&2 && return 1 ;;
+		esac
+	done 3>&1
 }
 
 case ${1-} in

@@ -220,6 +220,51 @@ def test_a_consumer_resumes_at_its_checkpoint(example, route, app, request):
         assert next_line() == "4 rocket"
 
 
+def prepare_a_rewind(app):
+    """The log is rope, anvil. Returns a function that makes it rope, magnet, rocket, uncommitted."""
+    app.db.execute("SELECT eventloom.create_projection('mailer', 1, mode => 'external')")
+    app.db.execute(APPEND, ["acme", "rope"])
+    app.db.execute("CREATE TABLE backup AS SELECT * FROM eventloom.export_tenant('acme')")
+    app.db.execute(APPEND, ["acme", "anvil"])
+    app.db.execute(APPEND, ["globex", "nails"])
+
+    def rewind():
+        conn = app.db.connect(autocommit=False)
+        conn.execute("CALL eventloom.restore_tenant('acme', 'backup')")
+        for sku in ("magnet", "rocket"):
+            conn.execute(APPEND, ["acme", sku])
+        return conn
+
+    return rewind
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarted", [False, True], ids=["running", "restarted"])
+def test_a_waiting_consumer_notices_a_rewound_log(example, restarted, app):
+    rewind = prepare_a_rewind(app)
+    if restarted:
+        app.db.execute("""SELECT eventloom.save_checkpoint('mailer', 1, 0, 2,
+                                                           tenant => eventloom.set_tenant('acme'))""")
+    with app.start(*example, "consume", "acme") as next_line:
+        if not restarted:
+            assert [next_line(), next_line()] == ["1 rope", "2 anvil"]
+        app.waiting_for("Extension")
+        rewind().commit()
+        assert next_line() == "rewound"
+        assert [next_line(), next_line()] == ["2 magnet", "3 rocket"]
+
+
+@pytest.mark.slow
+def test_a_page_that_has_left_the_log_is_not_saved(example, app):
+    """The save alone would succeed: the checkpoint is still 0, and the new log has an offset 2."""
+    restore = prepare_a_rewind(app)()
+    with app.start(*example, "consume", "acme") as next_line:
+        assert [next_line(), next_line()] == ["1 rope", "2 anvil"]
+        restore.commit()
+        assert next_line() == "rewound"
+        assert [next_line() for _ in range(3)] == ["1 rope", "2 magnet", "3 rocket"]
+
+
 @pytest.mark.slow
 def test_a_session_scope_does_leak_through_pgbouncer(app, pooler):
     pooler.connect(app.db.name, app.role).execute("SET eventloom.tenant = 'acme'")
