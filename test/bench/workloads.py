@@ -7,7 +7,7 @@ work it reports was done.
 import functools
 import json
 from dataclasses import dataclass
-from typing import Callable, Iterable, Mapping
+from typing import Callable, Iterable, Iterator, Mapping
 
 from harness import HarnessError
 
@@ -139,6 +139,22 @@ def read_pages(bench: Bench, store: ReadableStore, events: int) -> Run:
     """Read pages of the log at random from such a store."""
     choice = f"\\set after random(0, {events - PAGE})"
     return _read(bench, store, choice, store.read_log(PAGE), PAGE)
+
+
+def compare_reads(bench: Bench, prepare: Callable[[Store], object], names: tuple[str, str]
+                  ) -> Iterator[tuple[str, str, dict[str, list[Run]]]]:
+    """The title, unit and runs of both kinds of read: in a store after prepare(), and in a copy."""
+    events = bench.scaled(100_000, minimum=10 * PAGE)
+    original = filled(bench, Eventloom, events, batch=4)
+    stores = {name: original.clone() for name in names}
+    original.database.drop()
+    prepare(stores[names[0]])
+    for title, unit, read in ((f"Read a stream of {STREAM_LENGTH} events", "reads/s", read_streams),
+                              (f"Read the log in pages of {PAGE:,}", "pages/s", read_pages)):
+        yield title, unit, bench.interleave(
+            {name: functools.partial(read, bench, store, events) for name, store in stores.items()})
+    for store in stores.values():
+        store.database.drop()
 
 
 def _read(bench: Bench, store: Store, choice: str, query: str, rows: int) -> Run:
