@@ -221,7 +221,7 @@ def test_a_consumer_resumes_at_its_checkpoint(example, route, app, request):
 
 
 def prepare_a_rewind(app):
-    """The log is rope, anvil. Returns a function that makes it rope, magnet, rocket, uncommitted."""
+    """The log is rope, anvil. The function returned makes it rope, magnet, rocket, uncommitted."""
     app.db.execute("SELECT eventloom.create_projection('mailer', 1, mode => 'external')")
     app.db.execute(APPEND, ["acme", "rope"])
     app.db.execute("CREATE TABLE backup AS SELECT * FROM eventloom.export_tenant('acme')")
@@ -243,8 +243,8 @@ def prepare_a_rewind(app):
 def test_a_waiting_consumer_notices_a_rewound_log(example, restarted, app):
     rewind = prepare_a_rewind(app)
     if restarted:
-        app.db.execute("""SELECT eventloom.save_checkpoint('mailer', 1, 0, 2,
-                                                           tenant => eventloom.set_tenant('acme'))""")
+        app.db.execute("""SELECT eventloom.save_checkpoint(
+                              'mailer', 1, 0, 2, tenant => eventloom.set_tenant('acme'))""")
     with app.start(*example, "consume", "acme") as next_line:
         if not restarted:
             assert [next_line(), next_line()] == ["1 rope", "2 anvil"]

@@ -15,8 +15,8 @@ MANY, NONE = "200 definitions", "none"
 
 
 def define_others(store: Store) -> None:
-    store.database.execute(
-        "CREATE FUNCTION reshape(data jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE RETURN data - 'a'")
+    store.database.execute("""CREATE FUNCTION reshape(data jsonb) RETURNS jsonb
+                              LANGUAGE sql IMMUTABLE RETURN data - 'a'""")
     store.database.execute("""
         SELECT eventloom.define_event_type('New' || n, '$.quantity > 0'),
                eventloom.create_upcaster('Old' || n, 'New' || n,
