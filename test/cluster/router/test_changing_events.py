@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import raises_sqlstate, release
-from harness.fleet import OWNER, Fleet, target_server
+from harness.fleet import OWNER, Fleet, old_router_is_available, target_server
 
 from .calls import append, notices
 from .moving import leftovers, move, phase_of, step_to
@@ -249,3 +249,30 @@ def test_a_shard_of_the_release_takes_the_old_calls_and_names_the_cure(make_serv
             rows(client, f"SELECT @.{use}")
         assert rows(fleet.admin, REDACT) == [(1,)]
         assert behind.take_faults() == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not release.is_available(), reason=release.MISSING)
+def test_views_on_routed_reads_outlast_the_router_s_update(make_server, request):
+    if not old_router_is_available():
+        pytest.skip("PL/Proxy is not installed")
+    home = make_server(release.install_release())
+    # A server of its own: to later tests, this router's unmarked shard would be unclaimed.
+    east = target_server()
+    request.addfinalizer(east.close)
+    fleet = Fleet(home, east=east)
+    fleet.add_shard("one", "east")
+    fleet.create_tenant("acme")
+    sign_up(fleet)
+    fleet.router.execute(f"""
+        CREATE VIEW ends AS SELECT l.tenant_offset, q.type, eventloom_router.wait_for_events(0)
+        FROM eventloom_router.read_log() l, eventloom_router.read_query('{{"tags": ["web"]}}') q;
+        GRANT SELECT ON ends TO {fleet.app_role}""")
+    release.install_checkout_over(home.installation)
+    for extension in ("eventloom", "eventloom_router"):
+        assert rows(fleet.client("acme"), "TABLE ends") == [(1, "SignedUp", 1)]
+        fleet.router.execute(f"ALTER EXTENSION {extension} UPDATE")
+    client = fleet.client("acme")
+    assert rows(client, "TABLE ends") == [(1, "SignedUp", 1)]
+    assert rows(client, "SELECT @.offset_at(recorded_at) FROM @.read_log(backward => true)") == [(1,)]
+    assert fleet.router.value(REDACT, user=fleet.admin_role) == 1
