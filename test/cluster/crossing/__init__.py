@@ -5,6 +5,7 @@ always gives the same sequence.
 
     store.sql, store.py   the application: its roles, tables, handlers and the bystander's data
     work.sql              its consumer group, timers and projections with options
+    changes.sql           its rules and upcasters
     steps/                what can happen; to add a step, write a function under @step
     turn.py               what a step is given, and which errors it may get
     sessions.py           connections and the transcript
@@ -13,6 +14,7 @@ always gives the same sequence.
     invariants.py         what must hold for every tenant; to add one, add a query, and a
                           corruption that breaks it to test_can_fail.py
     work_invariants.py    the same for work.sql
+    change_invariants.py  the same for rules and redactions
     bystander.py          the tenant that no step names
     closing.py            the checks at the end of a round
     campaign.py           the loop

@@ -4,6 +4,7 @@ Each invariant is a query for the rows that break it. $1 is the tenant. The quer
 as the superuser, and call neither eventloom's routines nor the handlers.
 """
 
+from .change_invariants import CHANGE_INVARIANTS
 from .sessions import Broken, literal
 from .store import CAPTURED, has_work, tables_with_a_tenant
 from .work_invariants import WORK_INVARIANTS
@@ -24,15 +25,19 @@ TAGS_INDEXED = """
 
 # Until a model has heard of an erasure, its amount may count data that the log has lost.
 # Poison stops the handler of version 2, so a checkpoint passes it only by skip_event.
+# Handlers are given Billed and Charged as Paid: see changes.sql.
 MODELS_FOLD_LOG = """
     SELECT * FROM (
         SELECT p.version, e.stream::text COLLATE "default",
                array_agg(e.tenant_offset ORDER BY e.tenant_offset) AS offsets,
-               coalesce(sum((e.data ->> 'amount')::bigint), 0) AS amount,
+               coalesce(sum(coalesce((e.data ->> 'amount')::bigint,
+                                     (e.data ->> 'cents')::bigint / 100)), 0) AS amount,
                bool_or(e.data IS NULL) AND NOT bool_or(e.type = '$erased') AS erasure_unheard
         FROM eventloom.projections p
         LEFT JOIN eventloom.checkpoints c ON (c.tenant, c.name, c.version) = ($1, p.name, p.version)
-        JOIN eventloom.events e ON e.tenant = $1 AND (p.types IS NULL OR e.type = ANY (p.types))
+        JOIN eventloom.events e ON e.tenant = $1
+         AND (p.types IS NULL OR e.type = ANY (p.types)
+              OR e.type IN ('Billed', 'Charged') AND 'Paid' = ANY (p.types))
          AND (p.mode = 'inline' OR e.tenant_offset <= c.tenant_offset)
          AND (p.version, e.type) <> (2, 'Poison')
         WHERE p.name = 'tally' AND p.mode = '{mode}' GROUP BY 1, 2) fold
@@ -112,7 +117,8 @@ class Invariants:
         remains = " UNION ALL ".join(
             f"SELECT '{table}' FROM {table} WHERE tenant = $1 AND ({DELETION_IS_COMPLETE})"
             for table in tables_with_a_tenant(inspector) if table not in OUTLIVE_A_TENANT)
-        self._prepare("living", INVARIANTS | (WORK_INVARIANTS if has_work(inspector) else {}))
+        self._prepare("living", INVARIANTS | CHANGE_INVARIANTS
+                      | (WORK_INVARIANTS if has_work(inspector) else {}))
         self._prepare("deleted", {"deletion_leaves_nothing": remains})
 
     def check(self, tenant, state):

@@ -44,7 +44,8 @@ def create_store(server):
                + f"GRANT CREATE ON SCHEMA public TO {', '.join(OWNERS)};"
                + Path(__file__).with_suffix(".sql").read_text())
     if db.value("SELECT to_regproc('eventloom.claim_events')::text"):
-        db.execute(Path(__file__).with_name("work.sql").read_text())
+        for name in ("work.sql", "changes.sql"):
+            db.execute(Path(__file__).with_name(name).read_text())
     return db
 
 

@@ -10,10 +10,12 @@ from harness.marks import runs_once
 from . import closing
 from .bystander import BYSTANDER
 from .campaign import Campaign
+from .change_invariants import CHANGE_INVARIANTS
 from .invariants import INVARIANTS
 from .queued import NOTE
 from .sessions import Broken, as_sql
 from .steps import STEPS
+from .steps.redaction import check_still_redacted, events_where
 from .steps.transfer import adopt_place_of_group, delivered
 from .store import SERVER_SETTINGS
 from .turn import Step, Turn
@@ -70,6 +72,15 @@ CORRUPTIONS = [
     ("withdrawn_timer_is_gone", f"UPDATE alarms SET fate = 'withdrawn' WHERE id = {FIRED}"),
     ("withdrawn_timer_is_gone", "UPDATE alarms SET fate = 'replaced'"),
     ("timer_is_not_lost", "DELETE FROM eventloom.timers"),
+    ("inline_models_fold_log", f"""UPDATE eventloom.events
+        SET type = 'Billed', data = '{{"cents": 300}}' WHERE {FIRST}"""),
+    ("rules_hold", f"""UPDATE eventloom.events
+        SET type = 'Metered', data = '{{"amount": 0}}' WHERE {FIRST}"""),
+    ("redacted_stays_redacted", f"""UPDATE eventloom.events SET stream = '$redactions',
+        data = '{{"offsets": [1], "paths": ["/data/amount"]}}' WHERE {FIRST}"""),
+    ("snapshots_keep_no_redacted_value", f"""UPDATE eventloom.snapshots SET state = (
+        SELECT jsonb_build_object('emails_of', ARRAY[event_id]) FROM eventloom.events
+        WHERE {FIRST})"""),
 ]
 
 
@@ -97,7 +108,8 @@ def broken_in(campaign, state="active"):
 
 
 def test_each_invariant_has_a_corruption():
-    assert {invariant for invariant, _ in CORRUPTIONS} == {*INVARIANTS, *WORK_INVARIANTS}
+    assert {invariant for invariant, _ in CORRUPTIONS} == {
+        *INVARIANTS, *WORK_INVARIANTS, *CHANGE_INVARIANTS}
 
 
 @pytest.mark.parametrize("invariant, corruption", CORRUPTIONS)
@@ -121,6 +133,13 @@ def test_a_restore_that_drops_the_events_in_flight(shared, damage):
     damage("DELETE FROM eventloom.group_claims")
     with pytest.raises(Broken, match="restore_skips_no_delivery"):
         adopt_place_of_group(turn, before)
+
+
+@pytest.mark.parametrize("where", ["is_stored", "NOT is_stored"])
+def test_a_restore_that_brings_a_value_back(shared, where):
+    turn = Turn(shared, STEPS[0], shared.sessions[0], BYSTANDER)
+    with pytest.raises(Broken, match="restore_repeats_redactions"):
+        check_still_redacted(turn, set(events_where(turn, where)))
 
 
 def test_a_blocked_bystander(shared, damage):

@@ -51,6 +51,7 @@ DECLARE
 BEGIN
     PERFORM set_config('eventloom.projection_attempts', attempts::text, true);
     FOR e IN SELECT * FROM eventloom.claim_events('courier', 1, most, lease) LOOP
+        ASSERT e.type NOT IN ('Billed', 'Charged') AND e.data -> 'cents' IS NULL, 'a claim was not upcast';
         claim := e.token;
         INSERT INTO in_hand VALUES (eventloom.set_tenant(e.tenant), e.token, e.tenant_offset, e.stream);
     END LOOP;
@@ -117,7 +118,8 @@ DECLARE
     version bigint := eventloom.stream_version(stream);
 BEGIN
     PERFORM eventloom.schedule_append(key, due_at, stream, coalesce((version + ahead)::text, 'any')::eventloom.expected_version,
-                                      jsonb_build_object('type', 'Paid', 'event_id', id, 'data', '{"amount": 1}'::jsonb));
+                                      jsonb_build_object('event_id', id)
+                                      || '{"type": "Paid", "data": {"amount": 1, "email": "person-1"}, "tags": ["person-1"]}');
     UPDATE alarms a SET fate = CASE WHEN a.due_at > clock_timestamp() THEN 'withdrawn' ELSE 'replaced' END WHERE a.id = old;
     INSERT INTO alarms VALUES (DEFAULT, id, due_at, stream, version + ahead, version);
 END $$;

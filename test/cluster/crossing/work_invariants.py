@@ -73,7 +73,8 @@ ALARMS = """
         LEFT JOIN (SELECT event_id AS id, count(*) AS fired, min(recorded_at) AS at,
                           min(stream_version) AS as_version
                    FROM eventloom.events WHERE tenant = $1 GROUP BY 1) e USING (id)
-        LEFT JOIN (SELECT (events ->> 'event_id')::uuid AS id, failed_sqlstate
+        LEFT JOIN (SELECT (jsonb_path_query_first(events, '$[*]') ->> 'event_id')::uuid AS id,
+                          failed_sqlstate
                    FROM eventloom.timers WHERE tenant = $1) t USING (id)
         LEFT JOIN (SELECT stream, count(*) AS version, bool_or(type = '$erased') AS erased
                    FROM eventloom.events WHERE tenant = $1 GROUP BY 1) s ON s.stream = a.stream

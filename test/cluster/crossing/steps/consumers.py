@@ -37,4 +37,5 @@ def wait(turn):
     offset = turn.random.randrange(10)
     turn.run_in_scope("SELECT " + turn.pick(
         call("wait_for_events", offset, "1 ms"),
+        call("wait_for_events", offset, "1 ms", turn.tenant),
         call("wait_for_projection", "tally", turn.pick(1, 2), offset, "1 ms")))

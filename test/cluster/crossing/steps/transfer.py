@@ -5,6 +5,8 @@ from ..store import ADMINS
 from ..turn import step
 from ..work_invariants import DONE
 from .lifecycle import LIVING
+from .positions import check_rewinding_is_told, position
+from .redaction import check_still_redacted, redacted
 
 
 def export_table(turn):
@@ -63,7 +65,7 @@ def restore_tenant(turn):
     """An export without rows leaves the application's, which must then fit the new log."""
     if not turn.look(f"SELECT 1 FROM backups WHERE owner = '{turn.tenant}' LIMIT 1"):
         return False
-    before = delivered(turn)
+    before, blanked, head = delivered(turn), redacted(turn), position(turn, "1 DESC")
     turn.run(f"SET LOCAL backup.of = '{turn.tenant}'",
              f"CALL {call('restore_tenant', turn.tenant, 'backup')}",
              f"SELECT {call('set_tenant', turn.tenant)}",
@@ -72,6 +74,9 @@ def restore_tenant(turn):
              "AND NOT record ? 'tables'",
              f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}")
     adopt_place_of_group(turn, before | delivered(turn))
+    check_still_redacted(turn, blanked)
+    if head:
+        check_rewinding_is_told(turn, *head)
 
 
 def delivered(turn):

@@ -1,11 +1,9 @@
-"""The documented behaviour of one tenant's log, as plain lists, for test_model.py."""
+"""The documented behaviour of one tenant's log, as plain lists."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-
-class Refused(Exception):
-    """Carries the SQLSTATE."""
+from .definitions import Definitions, Refused
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,7 @@ class Event:
     append_id: str | None = None
     erased: bool = False
     event_id: str | None = None     # only the caller's own
+    redactions: tuple = field(default=(), compare=False)    # the paths of each that changed it
 
     @staticmethod
     def parse(stream, event):
@@ -27,12 +26,29 @@ class Event:
                      frozenset(event.get("tags") or ()), event_id=event.get("event_id"))
 
     def repeats(self, stored):
+        """Nothing tells what a redacted value was, or which tags a redacted event had."""
+        data = blanked(self, sum(stored.redactions, ())).data
+        tags = self.tags & stored.tags if stored.redactions else self.tags
         return (self.stream, self.type) == (stored.stream, stored.type) and (
-            stored.erased or (self.data, self.tags) == (stored.data, stored.tags))
+            stored.erased or (data, tags) == (stored.data, stored.tags))
 
-    def matches(self, query):
-        return not query or any(self.type in (item.get("types") or [self.type])
-                                and self.tags >= set(item.get("tags") or ()) for item in query)
+
+def blank(value, tokens):
+    if not tokens:
+        return None
+    token, *rest = tokens
+    if isinstance(value, dict):
+        return {key: blank(v, rest) if key == token else v for key, v in value.items()}
+    if isinstance(value, list):
+        return [blank(v, rest) if token in ("*", str(n)) else v for n, v in enumerate(value)]
+    return value
+
+
+def blanked(event, paths):
+    for path in paths:
+        _, part, *tokens = path.split("/")
+        event = replace(event, **{part: blank(getattr(event, part), tokens)})
+    return event
 
 
 def with_metadata(shared, events):
@@ -65,12 +81,19 @@ class Log:
     events: list[Event] = field(default_factory=list)
     queue: list[Command] = field(default_factory=list)
     suspended: bool = False
+    snapshots: dict[str, int] = field(default_factory=dict)     # the version of each
+    definitions: Definitions = Definitions()
 
     def stream(self, name):
         return [event for event in self.events if event.stream == name]
 
-    def query(self, query, after=0):
-        return [event for event in self.events[after:] if event.matches(query)]
+    def query(self, query, after=0, up_to=None):
+        return [event for event in self.events[after:up_to]
+                if self.definitions.matches(event, query)]
+
+    def require_event(self, offset, event_id):
+        if event_id and (offset, event_id) not in [(e.offset, e.event_id) for e in self.events]:
+            raise Refused("LM011")
 
     def of_append(self, append_id):
         return [event for event in self.events if append_id and event.append_id == append_id]
@@ -94,6 +117,7 @@ class Log:
         if is_retry(command.parsed(), queued or self.of_append(command.append_id)):
             return True
         self._check(command.stream, "any", writing=True)
+        self.definitions.check(command.parsed())
         version, certain = self.foreseen_version(command.stream)
         wanted = command.exact_version()
         if wanted is not None and (wanted < version or certain and wanted > version):
@@ -113,6 +137,7 @@ class Log:
         wanted = [Event.parse(stream, event) for stream, _, events in entries for event in events]
         if is_retry(wanted, earlier := self.of_append(append_id)):
             return earlier, True
+        self.definitions.check(wanted)
         if condition and self.query(condition["query"], condition.get("after", 0)):
             raise Refused("LM007")
 
@@ -137,8 +162,34 @@ class Log:
         for event in events:
             self.events[event.offset - 1] = replace(
                 event, data=None, metadata={}, tags=frozenset(), erased=True)
+        self.snapshots.pop(stream, None)
         self._add(Event.parse(stream, {"type": "$erased"}))
         return len(events)
+
+    def redact(self, query, paths, stream, tags):
+        offsets = []
+        for event in self.query(query):
+            if event.erased or event.type.startswith("$") or stream not in (None, event.stream):
+                continue
+            redacted = replace(blanked(event, paths), tags=event.tags - set(tags),
+                               redactions=(*event.redactions, tuple(paths)))
+            if redacted != event:
+                self.events[event.offset - 1] = redacted
+                self.snapshots.pop(event.stream, None)
+                offsets.append(event.offset)
+        if offsets:
+            self._add(Event("$redactions", "$redacted", {"offsets": offsets, "paths": paths}, {},
+                            frozenset()))
+        return len(offsets)
+
+    def save_snapshot(self, stream, version):
+        events = self.stream(stream)
+        if version > len(events):
+            raise Refused("22023")
+        if events[-1].type == "$erased":
+            raise Refused("LM006")
+        self.snapshots[stream] = max(version, self.snapshots.get(stream, 0))
+        return self.snapshots[stream] == version
 
     def _check(self, stream, expected, writing):
         events = self.stream(stream)
