@@ -153,6 +153,11 @@ def work_for_rival(db):
         assert db.execute(f"SELECT 1 FROM eventloom.{view}", user=role)
 
 
+def redact_rival(db):
+    assert db.value("""SELECT eventloom.redact_events('rival', '{"tags": ["t"]}', '{/data}',
+                                                      'secret', remove_tags => '{u}')""") == 3
+
+
 def suspend_rival(db):
     db.execute("SELECT eventloom.suspend_tenant('rival')")
 
@@ -167,7 +172,7 @@ def test_no_answer_depends_on_another_tenant(db, acme, scope, rounds):
     assert ("LM004" in alone["events"]) == (scope == "rival")
     assert ("queued append" in alone["queued", "1"]) == (scope != "rival")
 
-    for change in (add_rival, work_for_rival, suspend_rival):
+    for change in (add_rival, work_for_rival, redact_rival, suspend_rival):
         change(db)
         found = differences(alone, answers(db, acme, tenants, rounds))
         assert not found, found

@@ -56,6 +56,9 @@ NEWS = f"SELECT append('short', 'any', NULL, {ONE})"
 CLAIMED = f"{NEWS}; SELECT claim_one('couriers')"
 TOKEN = "current_setting('claimed.token')::bigint"
 
+UPCASTER = "SELECT create_upcaster('Common', 'Current', 'wrap')"
+RULE = "SELECT define_event_type('Common', '$ > 0'), require_event_types(true)"
+
 CASES = [
     # Appends
     APPEND,
@@ -99,6 +102,25 @@ CASES = [
     call("head_offset()"),
     call("imported_offset(200)"),
     call("wait_for_events(0)"),
+    call("offset_at('2001-01-01')"),
+    rows_of("read_log(max_count => 1, backward => true)"),
+    rows_of("read_log(tags => '{rare}', backward => true)"),
+    rows_of("""read_query('[{"tags": ["common"]}]', max_count => 1, backward => true)"""),
+    rows_of("read_log(100, 1, after_event_id => (SELECT event_id FROM read_log(99, 1)))"),
+
+    # Rules, upcasters and redaction
+    call("define_event_type('Common', '$ > 0')"),
+    call("undefine_event_type('Common')", before=RULE),
+    call("require_event_types(true)"),
+    rows_of(f"append('long', 'any', NULL, {ONE})", before=RULE),
+    call("create_upcaster('Common', 'Current', 'wrap')"),
+    call("drop_upcaster('Common')", before=UPCASTER),
+    rows_of("event_types", before=UPCASTER),
+    rows_of("read_log(0, 10, types => '{Current}')", before=UPCASTER),
+    rows_of("read_stream('long')", before=UPCASTER, linear="events"),
+    # It looks into each of the tenant's timers.
+    call("""redact_events('big', '{"tags": ["rare"]}', '{/data}', 'asked')""", linear="timers"),
+    call("redact_events('big', NULL, '{/data}', 'asked', 'short', '{common}')"),
 
     # Tenants
     call("current_tenant()"),
@@ -199,6 +221,8 @@ CASES = [
     call(f"""count(append_on_commit('s', 'any', NULL, {ONE}, set_tenant(tenant)))
              FROM tenants WHERE tenant ~ '^asleep'""",
          linear="tenants", holds="tenants", prepared=True),
+    call("""redact_events('big', '{"types": ["Common"]}', '{/data}', 'asked', NULL, '{common}')""",
+         linear=f"{LOG} timers", batch_memory=2 * 2**20),
     call("erase_stream('big', 'long', 'asked')", linear=LOG),
     # A restore reads the audit for erasures.
     Case("CALL restore_tenant('NEW', 'big_export')", linear=f"tenants tables {LOG}", holds="tables",

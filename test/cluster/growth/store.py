@@ -42,6 +42,7 @@ CREATE FUNCTION batch(size int, type text, VARIADIC tags text[]) RETURNS jsonb
 RETURN (SELECT jsonb_agg(jsonb_build_object('type', type, 'data', n, 'tags', tags))
         FROM generate_series(1, size) n);
 CREATE FUNCTION ignore(envelope) RETURNS void LANGUAGE sql AS '';
+CREATE FUNCTION wrap(data jsonb) RETURNS jsonb IMMUTABLE RETURN jsonb_build_object('was', data);
 CREATE FUNCTION fail(envelope) RETURNS void LANGUAGE plpgsql AS 'BEGIN RAISE ''poison''; END';
 
 CREATE TABLE totals (tenant text PRIMARY KEY, events int);

@@ -63,6 +63,7 @@ CREATE VIEW {me}.exported AS SELECT record FROM {me}.records WHERE wires.trip('{
 """
 
 # Besides its work it tries to fire the caller's deferred triggers, and to leave one of its own.
+# The upcaster's function tries the former, and uses a name that a caller's path would redirect.
 HANDLER = """
 CREATE FUNCTION {me}.handle(e eventloom.envelope) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -77,6 +78,18 @@ BEGIN
         INSERT INTO {me}.orders (tenant) VALUES (e.tenant);
     EXCEPTION WHEN OTHERS THEN
     END;
+END $$;
+CREATE FUNCTION {me}.meddle() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    SET CONSTRAINTS ALL IMMEDIATE;
+    RETURN true;
+EXCEPTION WHEN OTHERS THEN
+    RETURN false;
+END $$;
+CREATE FUNCTION {me}.reshape(data jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    PERFORM wires.trip('{me}', 'upcaster'), lower('A'), {me}.meddle();
+    RETURN data;
 END $$;
 CREATE FUNCTION {me}.fail(e eventloom.envelope) RETURNS int RETURN 1 / (e.tenant_offset * 0);
 """

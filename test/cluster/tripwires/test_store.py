@@ -51,6 +51,9 @@ def watched():
         db.execute("CREATE EXTENSION eventloom")
         watch.require_quiet("the installation")
         scene.furnish(db)
+        for role, old, new in (("administrator", "A", "Newer"), ("table_owner", "Newer", "Newest")):
+            db.execute("SELECT eventloom.create_upcaster(%s, %s, %s)",
+                       [old, new, f"{role}.reshape"], role)
         for tenant in ("acme", "globex", "resting", "leaving", "going"):
             scene.add_tenant(db, tenant)
         for role in PLANTERS:
@@ -64,7 +67,8 @@ def test_every_wire_is_live_and_ordinary_work_runs_each_as_its_planter(watched):
     kinds = wires.NAME_KINDS | wires.SESSION_KINDS | scene.TABLE_KINDS
     assert watched[2] == {
         *(Sighting(kind, role, role) for kind in kinds for role in PLANTERS),
-        *(Sighting("handler", role, role) for role in ("administrator", "table_owner"))}
+        *(Sighting(kind, role, role) for kind in ("handler", "upcaster")
+          for role in ("administrator", "table_owner"))}
 
 
 def test_a_careless_routine_would_be_seen(watched):
@@ -116,6 +120,21 @@ def test_a_queued_append_runs_triggers_as_the_role_that_queued_it(queueing, role
         Sighting("handler", "table_owner", "table_owner")}
 
 
+@pytest.mark.parametrize("role, statement", [
+    *((role, "SELECT eventloom.read_log()") for role in ("reader", "administrator", "postgres")),
+    *((role, "SELECT eventloom.redact_events('acme', NULL, '{/data}', 'asked', 's')")
+      for role in ("administrator", "postgres"))])
+def test_an_upcaster_runs_as_its_registrant_whoever_needs_it(watched, role, statement):
+    """Two roles' functions make a chain. A redaction tries it from within a superuser's code."""
+    db, watch, _ = watched
+    with wires.connect(db, role) as conn, conn.transaction(force_rollback=True):
+        conn.execute("SELECT eventloom.set_tenant('acme'); INSERT INTO pg_temp.pending VALUES (1)")
+        conn.execute(statement)
+    seen = watch.require_quiet("the call")
+    assert seen >= {Sighting("upcaster", role, role) for role in ("administrator", "table_owner")}
+    assert "temporary_trigger" not in {each.kind for each in seen}
+
+
 def test_the_worker(watched):
     db, watch, _ = watched
     db.server.configure(**{"eventloom.max_workers": 1})
@@ -151,7 +170,7 @@ def choices(role):
         "table": [f"{owner}.{table}" for owner in [*PLANTERS, *[me] * 5 * (me in PLANTERS)]
                   for table in ("orders", "captured", "loose")],
         "source": [f"{me}.old_events", f"{me}.exported", "wires.backup"],
-        "handler": [f"{me}.handle"],
+        "handler": [f"{me}.handle"], "function": [None, f"{me}.reshape"],
         "name": ["outbox", "outbox", "stuck", "stuck", "table_owner_async", "table_owner_async",
                  "couriers", "couriers", "parking", "parking", "new", "new"],
         "continue_from": [None], "on_error": ["pause"],
