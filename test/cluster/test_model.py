@@ -9,12 +9,14 @@ from hypothesis.stateful import run_state_machine_as_test
 from model.definitions import FUNCTIONS_SQL
 from model.reads import Reads
 from model.removals import Removals
+from model.timers import Timers
 from model.transactions import Transactions
+from model.transfers import Transfers
 from model.types import Types
 from model.writes import Writes
 
 
-class Store(Writes, Reads, Removals, Types, Transactions):
+class Store(Writes, Reads, Removals, Types, Timers, Transfers, Transactions):
     pass
 
 
@@ -23,6 +25,7 @@ def compare_with_the_model(db, runs, steps):
     role = db.create_role("eventloom_writer", "eventloom_service", "eventloom_admin")
     db.execute(FUNCTIONS_SQL)
     conn, seen = db.connect(role), Counter()
+    conn.execute("CREATE TEMP TABLE exported (record jsonb)")
     run_state_machine_as_test(lambda: Store(conn, seen), settings=settings(
         max_examples=runs, stateful_step_count=steps, derandomize=True, deadline=None,
         suppress_health_check=list(HealthCheck)))
@@ -40,7 +43,7 @@ def test_the_store_agrees_with_the_model(db, soak, report):
     assert set(seen) == {"committed", "prepared", "stored early", "dropped", "queued again",
                          "retried", "refused at the call", "refused at the end", "upcast",
                          "refused by a definition", "retried after a redaction", "resumed",
-                         "snapshot redacted"}
+                         "snapshot redacted", "timer redacted", "redaction repeated"}
     report(f"{runs} runs of up to {steps} steps, "
            f"{db.value('SELECT count(*) FROM eventloom.events')} events, "
            f"outcomes {dict(seen)}")

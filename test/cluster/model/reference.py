@@ -82,6 +82,7 @@ class Log:
     queue: list[Command] = field(default_factory=list)
     suspended: bool = False
     snapshots: dict[str, int] = field(default_factory=dict)     # the version of each
+    timers: dict[str, list[Event]] = field(default_factory=dict)
     definitions: Definitions = Definitions()
 
     def stream(self, name):
@@ -163,16 +164,22 @@ class Log:
             self.events[event.offset - 1] = replace(
                 event, data=None, metadata={}, tags=frozenset(), erased=True)
         self.snapshots.pop(stream, None)
+        self.timers = {key: due for key, due in self.timers.items() if due[0].stream != stream}
         self._add(Event.parse(stream, {"type": "$erased"}))
         return len(events)
 
     def redact(self, query, paths, stream, tags):
+        def after(event):
+            if event.erased or event.type.startswith("$") or stream not in (None, event.stream) \
+                    or not self.definitions.matches(event, query):
+                return event
+            return replace(blanked(event, paths), tags=event.tags - set(tags),
+                           redactions=(*event.redactions, tuple(paths)))
+
+        self.timers = {key: list(map(after, due)) for key, due in self.timers.items()}
         offsets = []
-        for event in self.query(query):
-            if event.erased or event.type.startswith("$") or stream not in (None, event.stream):
-                continue
-            redacted = replace(blanked(event, paths), tags=event.tags - set(tags),
-                               redactions=(*event.redactions, tuple(paths)))
+        for event in self.events:
+            redacted = after(event)
             if redacted != event:
                 self.events[event.offset - 1] = redacted
                 self.snapshots.pop(event.stream, None)
@@ -181,6 +188,16 @@ class Log:
             self._add(Event("$redactions", "$redacted", {"offsets": offsets, "paths": paths}, {},
                             frozenset()))
         return len(offsets)
+
+    def schedule(self, key, stream, events):
+        """A timer for an erased stream is not kept, but replaces the one before it."""
+        due = [Event.parse(stream, event) for event in events]
+        self.definitions.check(due)
+        if self.suspended:
+            raise Refused("LM005")
+        self.timers[key] = due
+        if any(event.erased for event in self.stream(stream)):
+            del self.timers[key]
 
     def save_snapshot(self, stream, version):
         events = self.stream(stream)

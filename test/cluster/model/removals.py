@@ -29,10 +29,11 @@ class Removals(Machine):
                 raise Refused("22023")
             return self.remove_at_once(lambda log: log.redact(query, paths, stream, tags))
 
-        snapshots = len(self.log.snapshots)
+        snapshots, timers = len(self.log.snapshots), self.log.timers
         self.check_value(model, "redact_events(%s, %s, %s, 'asked', %s, %s)",
                          self.tenant, Jsonb(query), paths, stream, tags)
         self.seen["snapshot redacted"] += len(self.log.snapshots) < snapshots
+        self.seen["timer redacted"] += self.log.timers != timers
 
     @precondition(lambda self: any(append_id for _, append_id, _ in self.calls))
     @rule(back=POSITION, paths=PATHS, tags=TAGS, queued=st.booleans(),
