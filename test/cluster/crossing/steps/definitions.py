@@ -5,7 +5,7 @@ results of a session outside one are compared with what is committed.
 """
 
 from ..sessions import Broken, Refused, call
-from ..store import ADMINS, OWNERS, READERS, STREAMS, WRITERS
+from ..store import ADMINS, READERS, STREAMS, WRITERS
 from ..turn import step
 from .log import READABLE
 
@@ -46,7 +46,7 @@ def require_event_types(turn):
     redefine(turn, "require_event_types", turn.pick(True, False))
 
 
-@step(0.8, OWNERS, needs_read_committed=True)
+@step(0.8, ("shop",), needs_read_committed=True)
 def create_upcaster(turn):
     redefine(turn, "create_upcaster", "Draft", "Sketch", turn.pick(None, "revise"))
 
