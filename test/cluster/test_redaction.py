@@ -81,8 +81,8 @@ class Store:
 
     def assert_redacted(self):
         assert tables_with(self.db) == set()
-        assert self.app.execute("SELECT data, metadata, tags FROM eventloom.read_stream('ann', 1, 1)"
-                                ).fetchall() == [({"email": None, "plan": 1}, {"by": None}, ["web"])]
+        read = self.app.execute("SELECT data, metadata, tags FROM eventloom.read_stream('ann')")
+        assert read.fetchone() == ({"email": None, "plan": 1}, {"by": None}, ["web"])
         assert self.app.execute("SELECT DISTINCT email FROM emails").fetchall() == [(None,)]
 
     def marks(self):

@@ -274,5 +274,5 @@ def test_views_on_routed_reads_outlast_the_router_s_update(make_server, request)
         fleet.router.execute(f"ALTER EXTENSION {extension} UPDATE")
     client = fleet.client("acme")
     assert rows(client, "TABLE ends") == [(1, "SignedUp", 1)]
-    assert rows(client, "SELECT @.offset_at(recorded_at) FROM @.read_log(backward => true)") == [(1,)]
+    assert rows(client, "SELECT @.offset_at(now()) FROM @.read_log(backward => true)") == [(1,)]
     assert fleet.router.value(REDACT, user=fleet.admin_role) == 1
