@@ -6,7 +6,7 @@ from harness import Server, release
 
 from . import old_store
 from .old_store import Original
-from .versions import dumped_schema, require_same_lines, update, version
+from .versions import dumped_schema, require_same_lines, update, version, with_old_names
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def test_a_dump_of_an_updated_store_is_restored(old_server, make_server, tmp_pat
     original, schema = Original.of(db), dumped_schema(db)
     release.install_checkout_over(old_server.installation)
     update(db)
-    updated = dumped_schema(db)
+    updated = with_old_names(dumped_schema(db))
     # The update's one grant, which keeps the projections' role from being dropped.
     updated.remove("GRANT ALL ON FUNCTION eventloom._registered_a_projection() TO operator;")
     require_same_lines(updated, schema)

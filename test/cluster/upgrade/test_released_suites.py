@@ -9,7 +9,7 @@ from psycopg import sql
 from harness import Server, release
 
 from .old_store import add_and_drop_columns
-from .versions import require_same_lines, update, version
+from .versions import WIDENED, require_same_lines, update, version
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +67,8 @@ def test_the_tours(updated, old_schema, tmp_path):
     found, expected = outputs["signatures"]
     remaining = iter(found)
     for line in expected:
+        if updated and re.match(rf"function ({WIDENED})\(", line):
+            line = re.sub(r" DEFAULT [^,)]+", "", line)    # the longer signature has them now
         assert line in remaining, f"missing or out of order: {line}"
 
 

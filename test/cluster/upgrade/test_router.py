@@ -8,7 +8,7 @@ from harness.fleet import Fleet, old_router_is_available, target_server
 from harness.store_contents import store_contents
 
 from .old_store import add_and_drop_columns, table_columns, table_rows
-from .versions import catalog, dumped_schema, require_same_lines, update, version
+from .versions import catalog, dumped_schema, require_same_lines, update, version, with_old_names
 
 pytestmark = pytest.mark.slow
 
@@ -225,7 +225,7 @@ def test_a_router_and_its_shards_are_updated_under_an_open_session(old_server, t
         check_routed_calls(fleet, conn)
         check_administration(fleet, conn)
     assert table_rows(router, columns) == rows
-    require_same_lines(dumped_schema(router), schema)
+    require_same_lines(with_old_names(dumped_schema(router)), schema)
 
     assert router.execute("""SELECT DISTINCT outcome FROM eventloom_router.migrate(
                                  'update', 'ALTER EXTENSION eventloom UPDATE')""") == [("applied",)]

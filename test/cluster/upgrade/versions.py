@@ -13,6 +13,9 @@ INCIDENTAL = re.compile(
     r"^(--|\\(un)?restrict |SELECT pg_catalog\.binary_upgrade_(set_next|create_empty_extension)"
     r"|SET relfrozenxid = |WHERE oid = '[0-9]|UPDATE pg_catalog\.pg_class$|$)")
 
+# These have gained arguments. The update renames the release's function to _NAME_0_1.
+WIDENED = "read_log|read_query|wait_for_events"
+
 DUMPED_TABLES = """
     SELECT format('%s %s dumps %s %s', extname, extversion, c.oid::regclass, c.condition)
     FROM pg_extension LEFT JOIN unnest(extconfig, extcondition) AS c (oid, condition) ON true
@@ -48,11 +51,19 @@ def add_next_version(server, scripts, change, upgrade):
 
 
 def dumped_schema(db, *options):
-    """Privileges are dumped in the order they were given, which means nothing, so sort them."""
     dump = db.server.run("pg_dump", "--schema-only", *options, db.name).stdout
-    lines = (line for line in dump.splitlines() if not INCIDENTAL.match(line))
+    return sort_privileges(line for line in dump.splitlines() if not INCIDENTAL.match(line))
+
+
+def sort_privileges(lines):
+    """They are dumped in the order they were given, which means nothing."""
     runs = itertools.groupby(lines, lambda line: line.startswith(("GRANT ", "REVOKE ")))
     return [line for privileges, run in runs for line in (sorted(run) if privileges else run)]
+
+
+def with_old_names(lines):
+    """A dumped schema as it would be had the update renamed no function."""
+    return sort_privileges(re.sub(rf"\b_({WIDENED})_0_1\(", r"\1(", line) for line in lines)
 
 
 def catalog(db):
