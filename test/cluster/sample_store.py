@@ -36,6 +36,8 @@ TABLES = """
         RETURN app.add_one('inline');
     CREATE FUNCTION app.count_async(eventloom.envelope) RETURNS void
         RETURN app.add_one('async');
+    CREATE FUNCTION app.wrap(data jsonb) RETURNS jsonb IMMUTABLE
+        RETURN jsonb_build_object('was', data);
     CREATE FUNCTION app.fail(eventloom.envelope) RETURNS void LANGUAGE plpgsql AS
         'BEGIN RAISE division_by_zero; END';"""
 
@@ -94,8 +96,6 @@ GROUPS_AND_TIMERS = """
 
 # Nor definitions or redactions. Old events are read with their data wrapped.
 CHANGES = """
-    CREATE FUNCTION app.wrap(data jsonb) RETURNS jsonb IMMUTABLE
-        RETURN jsonb_build_object('was', data);
     SET ROLE operator;
     SELECT eventloom.define_event_type(type) FROM unnest('{A, Placed, Paid, Renewed}'::text[]) type;
     SELECT eventloom.define_event_type('Noted', '!exists($.forbidden)'),
