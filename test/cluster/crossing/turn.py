@@ -99,7 +99,9 @@ class Turn:
 
     def _acceptable(self):
         acceptable = set(self.step.accepts.split())
-        if self.campaign.tenants.states[self.tenant] == "active" and not self.session.transaction:
+        states = self.campaign.tenants.states
+        reached = states if self.step.every_tenant else [self.tenant]
+        if all(states[tenant] == "active" for tenant in reached) and not self.session.transaction:
             acceptable.discard("LM005")
         if self.step.needs_read_committed and self.session.level != READ_COMMITTED:
             acceptable.add("25000")

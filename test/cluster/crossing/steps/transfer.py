@@ -6,7 +6,7 @@ from ..turn import step
 from ..work_invariants import DONE
 from .lifecycle import LIVING
 from .positions import check_rewinding_is_told, position
-from .redaction import check_still_redacted, redacted
+from .redaction import check_still_redacted, redact_events, redacted
 
 
 def export_table(turn):
@@ -77,6 +77,14 @@ def restore_tenant(turn):
     check_still_redacted(turn, blanked)
     if head:
         check_rewinding_is_told(turn, *head)
+
+
+@step(0.6, ("shop",), "LM005 LM009 23503", needs_read_committed=True, commits=True, clears_way=0.8)
+def restore_across_redaction(turn):
+    """Single steps seldom line up to this."""
+    back_up(turn)
+    redact_events(turn)
+    restore_tenant(turn)
 
 
 def delivered(turn):
