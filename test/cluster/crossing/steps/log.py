@@ -69,7 +69,7 @@ def close_stream(turn):
     turn.select_in_scope("close_stream", turn.pick(*STREAMS), expected(turn))
 
 
-@step(1.5, ADMINS, "LM005 22023", needs_read_committed=True, prefers=READABLE)
+@step(1.5, ADMINS, "LM005 22023", needs_read_committed=True, prefers=READABLE, stops_runners=True)
 def erase_stream(turn):
     stream = turn.pick(turn.pick(*STREAMS), f"{turn.pick(*CAPTURED)}-{turn.pick(*KEYS)}")
     turn.select("erase_stream", turn.tenant, stream, "on request")
