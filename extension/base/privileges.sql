@@ -76,3 +76,39 @@ BEGIN
     END LOOP;
 END
 $$;
+
+-- For an update that has renamed a function to _NAME_0_1: what users have granted and revoked on it passes to the
+-- function that now has its signature. As above, the record of the script's own grants is then put back.
+CREATE OR REPLACE FUNCTION eventloom._pass_on_privileges(schema regnamespace) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    pair record;
+    statement text;
+BEGIN
+    FOR pair IN
+        SELECT o.oid AS old, n.oid AS new, o.proacl AS theirs, n.proacl AS ours, o.proowner AS old_owner, n.proowner AS new_owner
+        FROM pg_proc o JOIN pg_proc n ON (n.pronamespace, '_' || n.proname || '_0_1', n.proargtypes) = (o.pronamespace, o.proname, o.proargtypes)
+        WHERE o.pronamespace = schema
+    LOOP
+        FOR statement IN
+            WITH wanted (id, owner, present, acl, acl_owner) AS (
+                VALUES (pair.new, pair.new_owner, pair.ours, pair.theirs, pair.old_owner),
+                       (pair.old, pair.old_owner, pair.theirs, pair.ours, pair.new_owner))
+            SELECT s.statement FROM (
+                SELECT 1, format('REVOKE ALL ON FUNCTION %s FROM %s CASCADE', w.id::regprocedure, eventloom._grantee(a.grantee))
+                FROM wanted w, aclexplode(w.present) a WHERE a.grantee <> w.owner
+                UNION ALL
+                SELECT 2, format('GRANT EXECUTE ON FUNCTION %s TO %s%s', w.id::regprocedure, eventloom._grantee(a.grantee),
+                                 CASE WHEN a.is_grantable THEN ' WITH GRANT OPTION' END)
+                FROM wanted w, aclexplode(w.acl) a WHERE a.grantee <> w.acl_owner) s (step, statement)
+            ORDER BY s.step
+        LOOP
+            EXECUTE statement;
+        END LOOP;
+        UPDATE pg_init_privs i SET initprivs = pair.ours WHERE (i.classoid, i.objoid) = ('pg_proc'::regclass, pair.new);
+        DELETE FROM pg_shdepend d USING pg_database b
+        WHERE b.datname = current_database() AND (d.dbid, d.classid, d.objid) = (b.oid, 'pg_proc'::regclass, pair.new)
+          AND d.deptype = 'i' AND d.refobjid NOT IN (SELECT a.grantee FROM aclexplode(pair.ours) a);
+    END LOOP;
+END
+$$;

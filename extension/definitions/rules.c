@@ -15,10 +15,17 @@
 
 PG_FUNCTION_INFO_V1(eventloom_is_predicate);
 
+static void
+name_rule(void *definition)
+{
+	errcontext("the rule of event type \"%.*s\"", NAME_FORMAT(((Definition *) definition)->name));
+}
+
 /* As (data @@ rule) IS TRUE. */
 static bool
-holds(Datum rule, Datum data)
+holds(const Definition *definition, Datum data)
 {
+	ErrorContextCallback context = {error_context_stack, name_rule, (void *) definition};
 	static MemoryContext scratch;
 	LOCAL_FCINFO(arguments, 2);
 	MemoryContext caller;
@@ -29,8 +36,10 @@ holds(Datum rule, Datum data)
 	caller = MemoryContextSwitchTo(scratch);
 	InitFunctionCallInfoData(*arguments, NULL, 2, InvalidOid, NULL, NULL);
 	arguments->args[0] = (NullableDatum){data};
-	arguments->args[1] = (NullableDatum){rule};
+	arguments->args[1] = (NullableDatum){definition->rule};
+	error_context_stack = &context;
 	result = jsonb_path_match_opr(arguments);
+	error_context_stack = context.previous;
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(scratch);
 	return !arguments->isnull && DatumGetBool(result);
@@ -46,7 +55,7 @@ rules_check(const Event *events, int count, bool captured)
 		CHECK_FOR_INTERRUPTS();
 		if (definition != NULL && definition->is_defined)
 		{
-			if (definition->rule != (Datum) 0 && !holds(definition->rule, events[i].data))
+			if (definition->rule != (Datum) 0 && !holds(definition, events[i].data))
 				return (Breach){i + 1, definition->name, definition->rule};
 		}
 		else if (definitions_are_required() && !captured && !event_is_mark(&events[i]))

@@ -36,6 +36,8 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = 'argument "rule" must be a predicate, and this path selects values',
             HINT = 'Compare, as in $.amount > 0, or write exists($.amount).';
+    ELSIF strpos(regexp_replace(rule::text, E'"(\\\\.|[^"\\\\])*"', '""', 'g'), '$""') > 0 THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'argument "rule" has a variable, which nothing would give a value';
     END IF;
     INSERT INTO eventloom.defined_types AS d VALUES (type, rule)
     ON CONFLICT ON CONSTRAINT defined_types_pkey DO UPDATE SET rule = rule WHERE d.rule::text IS DISTINCT FROM rule::text;

@@ -37,11 +37,12 @@ typedef struct Redaction
 	int tag_count;
 } Redaction;
 
-/* The changed events, as the arrays that _rewrite_events takes. */
+/* The streams of the events that match, and the changed events, as _rewrite_events takes them. */
 typedef struct Batch
 {
 	MemoryContext memory;
 	Size bytes;
+	ArrayBuildState *streams;
 	ArrayBuildState *offsets;
 	ArrayBuildState *data;
 	ArrayBuildState *metadata;
@@ -58,7 +59,7 @@ parse(FunctionCallInfo fcinfo)
 	bool *nulls;
 	int count;
 
-	query_parse(&redaction.query, &root, ARGUMENT_PLACE("query"));
+	query_parse_exact(&redaction.query, &root, ARGUMENT_PLACE("query"));
 	if (ArrayGetNItems(ARR_NDIM(paths), ARR_DIMS(paths)) > MAX_POINTERS)
 		input_refuse(ERRCODE_PROGRAM_LIMIT_EXCEEDED, ARGUMENT_PLACE("paths"),
 					 psprintf("has more than %d elements", MAX_POINTERS));
@@ -154,6 +155,18 @@ warn_of_upcaster(const Redaction *redaction, const Event *event)
 }
 
 static void
+begin_batch(Batch *batch)
+{
+	MemoryContextReset(batch->memory);
+	*batch = (Batch){batch->memory,
+					 0,
+					 initArrayResult(TEXTOID, batch->memory, false),
+					 initArrayResult(INT8OID, batch->memory, false),
+					 initArrayResult(JSONBOID, batch->memory, false),
+					 initArrayResult(JSONBOID, batch->memory, false)};
+}
+
+static void
 add_to_batch(Batch *batch, const Event *event)
 {
 	batch->offsets = accumArrayResult(batch->offsets, Int64GetDatum(event->tenant_offset), false,
@@ -168,24 +181,25 @@ add_to_batch(Batch *batch, const Event *event)
 static void
 write_batch(Batch *batch, const text *tenant, const Redaction *redaction, Rows *rows)
 {
-	static Statement rewrite = {"SELECT eventloom._rewrite_events($1, $2, $3, $4, $5)"};
+	static Statement rewrite = {"SELECT eventloom._rewrite_events($1, $2, $3, $4, $5, $6)"};
 	MemoryContext caller;
 	Datum offsets;
 
-	if (batch->offsets == NULL)
+	if (batch->streams->nelems == 0)
 		return;
 	caller = MemoryContextSwitchTo(batch->memory);
 	offsets = makeArrayResult(batch->offsets, batch->memory);
 	privileged_value(
 		&rewrite,
-		ARGUMENTS(TEXT_ARGUMENT(tenant), {INT8ARRAYOID, offsets},
-				  {JSONBARRAYOID, makeArrayResult(batch->data, batch->memory)},
-				  {JSONBARRAYOID, makeArrayResult(batch->metadata, batch->memory)},
-				  {TEXTARRAYOID, command_tag_array(redaction->tags, redaction->tag_count)}));
-	call_add_row(rows, &offsets, &(bool){false});
+		ARGUMENTS(
+			TEXT_ARGUMENT(tenant), {TEXTARRAYOID, makeArrayResult(batch->streams, batch->memory)},
+			{INT8ARRAYOID, offsets}, {JSONBARRAYOID, makeArrayResult(batch->data, batch->memory)},
+			{JSONBARRAYOID, makeArrayResult(batch->metadata, batch->memory)},
+			{TEXTARRAYOID, command_tag_array(redaction->tags, redaction->tag_count)}));
+	if (batch->offsets->nelems > 0)
+		call_add_row(rows, &offsets, &(bool){false});
 	MemoryContextSwitchTo(caller);
-	MemoryContextReset(batch->memory);
-	*batch = (Batch){batch->memory};
+	begin_batch(batch);
 }
 
 static const Event *
@@ -236,6 +250,7 @@ eventloom_redact_log(PG_FUNCTION_ARGS)
 	tenant = call_name(fcinfo, 4, "tenant", MAX_TENANT_BYTES);
 	scratch = AllocSetContextCreate(rows.work, "eventloom redaction", ALLOCSET_DEFAULT_SIZES);
 	batch.memory = AllocSetContextCreate(rows.work, "eventloom batch", ALLOCSET_DEFAULT_SIZES);
+	begin_batch(&batch);
 
 	CommandCounterIncrement();
 	snapshot = RegisterSnapshot(GetLatestSnapshot());
@@ -252,14 +267,15 @@ eventloom_redact_log(PG_FUNCTION_ARGS)
 		if (event.data == (Datum) 0 || event_is_mark(&event) || event.recorded_at > until)
 			continue;
 		matches++;
+		accumArrayResult(batch.streams, PointerGetDatum(event.stream), false, TEXTOID,
+						 batch.memory);
 		MemoryContextSwitchTo(scratch);
 		if (redact(&redaction, &event))
 			add_to_batch(&batch, &event);
 		warns = warns && !warn_of_upcaster(&redaction, &event);
 		MemoryContextSwitchTo(rows.work);
 		MemoryContextReset(scratch);
-		if (batch.offsets != NULL &&
-			(batch.offsets->nelems == BATCH_EVENTS || batch.bytes >= BATCH_BYTES))
+		if (batch.streams->nelems == BATCH_EVENTS || batch.bytes >= BATCH_BYTES)
 			write_batch(&batch, tenant, &redaction, &rows);
 	}
 	write_batch(&batch, tenant, &redaction, &rows);

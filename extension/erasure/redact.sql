@@ -16,27 +16,25 @@ CREATE OR REPLACE FUNCTION eventloom._redact_scheduled(
 CREATE OR REPLACE FUNCTION eventloom._append_redacted(tenant text, data jsonb) RETURNS SETOF eventloom.append_result
     LANGUAGE c ROWS 1 AS 'MODULE_PATHNAME', 'eventloom_append_redacted';
 
--- Stores a batch of redact.c, and removes what was made from those events.
-CREATE OR REPLACE FUNCTION eventloom._rewrite_events(tenant text, offsets bigint[], data jsonb[], metadata jsonb[], remove_tags text[])
-    RETURNS void
+CREATE OR REPLACE FUNCTION eventloom._without_tags(tags text[], unwanted text[]) RETURNS text[]
+    LANGUAGE sql IMMUTABLE
+    RETURN ARRAY(SELECT t.tag FROM unnest(tags) WITH ORDINALITY t (tag, place) WHERE t.tag <> ALL (unwanted) ORDER BY t.place);
+
+-- Stores a batch of redact.c, and removes what was made from its streams: a repetition finds a copy that has come back.
+CREATE OR REPLACE FUNCTION eventloom._rewrite_events(
+    tenant text, streams text[], offsets bigint[], data jsonb[], metadata jsonb[], remove_tags text[]
+) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_hashjoin = off
     SET enable_mergejoin = off SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 #variable_conflict use_variable
-DECLARE
-    streams text[];
 BEGIN
     PERFORM eventloom._check_triggers('eventloom.events', 'UPDATE'), eventloom._check_triggers('eventloom.event_tags', 'DELETE'),
             eventloom._check_triggers('eventloom.snapshots', 'DELETE'), eventloom._check_triggers('eventloom.failures', 'UPDATE'),
             eventloom._check_triggers('eventloom.held_streams', 'UPDATE');
-    WITH changed AS (
-        UPDATE eventloom.events e
-        SET data = n.new_data, metadata = n.new_metadata,
-            tags = ARRAY(SELECT t.tag FROM unnest(e.tags) WITH ORDINALITY t (tag, place) WHERE t.tag <> ALL (remove_tags) ORDER BY t.place)
-        FROM unnest(offsets, data, metadata) n (tenant_offset, new_data, new_metadata)
-        WHERE e.tenant = tenant AND e.tenant_offset = ANY (ARRAY[n.tenant_offset])
-        RETURNING e.stream
-    )
-    SELECT array_agg(DISTINCT c.stream) INTO streams FROM changed c;
+    UPDATE eventloom.events e
+    SET data = n.new_data, metadata = n.new_metadata, tags = eventloom._without_tags(e.tags, remove_tags)
+    FROM unnest(offsets, data, metadata) n (tenant_offset, new_data, new_metadata)
+    WHERE e.tenant = tenant AND e.tenant_offset = ANY (ARRAY[n.tenant_offset]);
 
     DELETE FROM eventloom.event_tags g WHERE g.tenant = tenant AND g.tag = ANY (remove_tags) AND g.tenant_offset = ANY (offsets);
     DELETE FROM eventloom.snapshots s WHERE s.tenant = tenant AND s.stream = ANY (streams);
@@ -72,6 +70,16 @@ $$;
 
 CREATE OR REPLACE FUNCTION eventloom._tag_digest(tag text) RETURNS text
     LANGUAGE sql STABLE STRICT RETURN 'sha256:' || encode(sha256(convert_to(tag, 'UTF8')), 'hex');
+
+-- A query with all the names that its types have now. redact.c adds none, so a repetition matches what this did,
+-- whatever has become of the upcasters.
+CREATE OR REPLACE FUNCTION eventloom._with_type_names(query jsonb) RETURNS jsonb
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT to_jsonb(ARRAY(
+        SELECT item || (SELECT CASE WHEN count(*) > 0 THEN jsonb_build_object('types', eventloom._type_names(array_agg(type))) ELSE '{}' END
+                        FROM jsonb_array_elements_text(nullif(item -> 'types', 'null')) type)
+        FROM jsonb_array_elements('[]' || query) item))
+$$;
 
 -- A query with some of its tags replaced, as an object says.
 CREATE OR REPLACE FUNCTION eventloom._replace_tags(query jsonb, replacements jsonb) RETURNS jsonb
@@ -109,6 +117,7 @@ BEGIN
     PERFORM eventloom._lock_redaction(tenant);
     PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase')), eventloom._store_queued(tenant);
     paths := ARRAY(SELECT unnest(paths));
+    query := eventloom._with_type_names(query);
     redaction := eventloom._describe_redaction(query, paths, stream, remove_tags);
     timers := eventloom._redact_timers(query, paths, stream, remove_tags, tenant, NULL);
 

@@ -162,6 +162,23 @@ open_tenant(Claiming *claiming, GroupState *state, int most)
 			state_open(state, claiming->tenant, claiming->projection, most));
 }
 
+static void
+give_back_unreadable(const Claiming *claiming, const Selection *selection)
+{
+	static Statement nack = {"SELECT eventloom._nack($1, $2, $3, $4, $5, $6, NULL)"};
+	ListCell *cell;
+
+	foreach(cell, selection->unreadable)
+	{
+		const Unreadable *event = lfirst(cell);
+
+		privileged_value(
+			&nack, ARGUMENTS(PROGRESS_ARGUMENTS(claiming->tenant, claiming->projection),
+							 INT8_ARGUMENT(selection->token), INT8_ARGUMENT(event->tenant_offset),
+							 TEXT_ARGUMENT(event->error)));
+	}
+}
+
 /* Returns whether to keep what it has done. */
 static bool
 visit_tenant(void *argument)
@@ -195,8 +212,9 @@ visit_tenant(void *argument)
 	posts_add(agenda_key(request->name, request->version), claiming->tenant, false);
 	wakeup_at_commit(WAKEUP_CHECKPOINTS, claiming->tenant);
 	state_save(&state, selection.token, request->lease, selection.events, selection.count);
+	give_back_unreadable(claiming, &selection);
 	claiming->outcome = OUTCOME_KEPT;
-	claiming->claimed |= selection.count > 0;
+	claiming->claimed |= selection.row_count > 0;
 	claiming->has_locks = true;
 	return true;
 }

@@ -12,7 +12,9 @@
 #include "utils/snapmgr.h"
 
 #include "base/attempts.h"
+#include "base/subtransaction.h"
 #include "commit/barrier.h"
+#include "definitions/upcast.h"
 #include "groups/selection.h"
 #include "projections/held.h"
 #include "store/envelope.h"
@@ -32,18 +34,62 @@ typedef struct Choice
 	bool is_full;
 } Choice;
 
+typedef struct Delivery
+{
+	const Event *event;
+	Datum values[ENVELOPE_COLUMNS + 2];
+	bool nulls[ENVELOPE_COLUMNS + 2];
+} Delivery;
+
+static void
+make_envelope(void *state)
+{
+	Delivery *delivery = state;
+
+	envelope_values(delivery->event, delivery->values, delivery->nulls);
+}
+
+/* An error would keep the group from every other stream and tenant. */
+static bool
+try_envelope(Selection *selection, Delivery *delivery, text *stream)
+{
+	Unreadable *unreadable;
+	ErrorData *error;
+	ListCell *cell;
+
+	foreach(cell, selection->unreadable)
+		if (name_equals(((Unreadable *) lfirst(cell))->stream, stream))
+			return false;
+	if (!upcast_has_function(delivery->event->type))
+	{
+		make_envelope(delivery);
+		return true;
+	}
+	error = subtransaction_try(make_envelope, delivery);
+	if (error == NULL)
+		return true;
+	if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
+		ReThrowError(error);
+	unreadable = palloc(sizeof(Unreadable));
+	*unreadable = (Unreadable){stream, delivery->event->tenant_offset, attempts_error_text(error)};
+	selection->unreadable = lappend(selection->unreadable, unreadable);
+	return false;
+}
+
 static void
 choose(Choice *choice, const Event *event, text *stream, int32 attempts)
 {
 	Selection *selection = choice->selection;
-	Datum values[ENVELOPE_COLUMNS + 2];
-	bool nulls[ENVELOPE_COLUMNS + 2] = {0};
+	Delivery delivery = {event};
 
-	envelope_values(event, values, nulls);
-	values[ENVELOPE_COLUMNS] = Int32GetDatum(attempts);
-	values[ENVELOPE_COLUMNS + 1] = Int64GetDatum(selection->token);
-	call_add_row(selection->rows, values, nulls);
-	envelope_release(event, values);
+	if (try_envelope(selection, &delivery, stream))
+	{
+		delivery.values[ENVELOPE_COLUMNS] = Int32GetDatum(attempts);
+		delivery.values[ENVELOPE_COLUMNS + 1] = Int64GetDatum(selection->token);
+		call_add_row(selection->rows, delivery.values, delivery.nulls);
+		envelope_release(event, delivery.values);
+		selection->row_count++;
+	}
 	selection->events[selection->count++] =
 		(Mark){stream, event->stream_version, event->tenant_offset, attempts};
 	barrier_include(&choice->barrier, event->tenant_offset, event->writer);

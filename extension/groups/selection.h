@@ -8,6 +8,15 @@
 #include "base/call.h"
 #include "groups/state.h"
 
+/* An event whose upcaster has failed. It and its stream's later ones are claimed, but get no row.
+ */
+typedef struct Unreadable
+{
+	text *stream;
+	int64 tenant_offset;
+	text *error;
+} Unreadable;
+
 typedef struct Selection
 {
 	Rows *rows; /* gets the envelope, the attempts and the token of each */
@@ -16,6 +25,8 @@ typedef struct Selection
 
 	Mark *events;
 	int count;
+	int row_count;
+	List *unreadable;
 	int64 passed_over; /* events that it has read and left */
 } Selection;
 

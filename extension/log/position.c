@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
+#include "utils/snapmgr.h"
 
 #include "base/sqlstate.h"
 #include "log/position.h"
@@ -33,13 +34,31 @@ position_at(EventReader *reader, TimestampTz moment, Barrier *barrier)
 	return found;
 }
 
+static bool
+has_id(const Event *event, const pg_uuid_t *event_id)
+{
+	return event != NULL && memcmp(&event->event_id, event_id, UUID_LEN) == 0;
+}
+
+/* The event may just be newer than the reader's snapshot. */
+static bool
+is_there_now(const text *tenant, int64 offset, const pg_uuid_t *event_id)
+{
+	EventReader *latest = event_reader_open(tenant, SnapshotSelf);
+	bool is_there = has_id(event_reader_at(latest, offset), event_id);
+
+	event_reader_close(latest);
+	return is_there;
+}
+
 void
-position_require_event(EventReader *reader, int64 offset, const pg_uuid_t *event_id)
+position_require_event(EventReader *reader, const text *tenant, int64 offset,
+					   const pg_uuid_t *event_id)
 {
 	const Event *event = event_reader_at(reader, offset);
 	bool is_missing = event == NULL;
 
-	if (!is_missing && memcmp(&event->event_id, event_id, UUID_LEN) == 0)
+	if (has_id(event, event_id) || (is_missing && is_there_now(tenant, offset, event_id)))
 		return;
 	event = event_reader_head(reader);
 	ereport(ERROR,

@@ -12,6 +12,7 @@
 extern int64 position_at(EventReader *reader, TimestampTz moment, Barrier *barrier);
 
 /* Raises LM011 unless the event at the offset has this id. */
-extern void position_require_event(EventReader *reader, int64 offset, const pg_uuid_t *event_id);
+extern void position_require_event(EventReader *reader, const text *tenant, int64 offset,
+								   const pg_uuid_t *event_id);
 
 #endif

@@ -9,7 +9,7 @@
 #include "log/query.h"
 
 void
-query_parse(EventQuery *query, const JsonbValue *value, const Place *place)
+query_parse_exact(EventQuery *query, const JsonbValue *value, const Place *place)
 {
 	static const char *const keys[] = {"types", "tags", NULL};
 	JsonbValue element;
@@ -32,9 +32,16 @@ query_parse(EventQuery *query, const JsonbValue *value, const Place *place)
 		input_object(&element, keys, values, here);
 		item->type_count =
 			input_labels(&values[0], MAX_QUERY_TYPES, &item->types, KEY_PLACE("types", here));
-		item->type_count = definitions_add_names(&item->types, item->type_count);
 		item->tag_count = input_labels(&values[1], MAX_TAGS, &item->tags, KEY_PLACE("tags", here));
 	}
+}
+
+void
+query_parse(EventQuery *query, const JsonbValue *value, const Place *place)
+{
+	query_parse_exact(query, value, place);
+	for (QueryItem *item = query->items; item < query->items + query->item_count; item++)
+		item->type_count = definitions_add_names(&item->types, item->type_count);
 }
 
 void

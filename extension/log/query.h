@@ -38,6 +38,9 @@ typedef struct AppendCondition
 } AppendCondition;
 
 extern void query_parse(EventQuery *query, const JsonbValue *value, const Place *place);
+
+/* Without those other names. */
+extern void query_parse_exact(EventQuery *query, const JsonbValue *value, const Place *place);
 extern void query_parse_condition(AppendCondition *condition, Jsonb *document, const Place *place);
 
 extern bool query_item_matches(const QueryItem *item, const Event *event);

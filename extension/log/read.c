@@ -13,6 +13,7 @@
 
 #include "base/call.h"
 #include "base/name.h"
+#include "base/signatures.h"
 #include "commit/barrier.h"
 #include "definitions/definitions.h"
 #include "log/command.h"
@@ -184,7 +185,8 @@ static void
 check_after_event_id(Read *read, int64 after_offset, FunctionCallInfo fcinfo, int position)
 {
 	if (call_has(fcinfo, position))
-		position_require_event(read->reader, after_offset, PG_GETARG_UUID_P(position));
+		position_require_event(read->reader, read->tenant, after_offset,
+							   PG_GETARG_UUID_P(position));
 }
 
 /*
@@ -205,6 +207,7 @@ eventloom_read_log(PG_FUNCTION_ARGS)
 	Read read;
 
 	call_begin_rows(&rows, fcinfo, ENVELOPE_COLUMNS);
+	signatures_check_first(fcinfo);
 	read = begin_read(fcinfo, 6);
 	after_offset = call_number(fcinfo, 0, "after_offset");
 	wanted = call_number_or(fcinfo, 1, "max_count", UNBOUNDED);
@@ -244,6 +247,7 @@ eventloom_read_query(PG_FUNCTION_ARGS)
 	Read read;
 
 	call_begin_rows(&rows, fcinfo, ENVELOPE_COLUMNS);
+	signatures_check_first(fcinfo);
 	read = begin_read(fcinfo, 3);
 	root = input_root(call_document(fcinfo, 0, "query"));
 	query_parse(&query, &root, ARGUMENT_PLACE("query"));

@@ -10,7 +10,7 @@ COMMENT ON FUNCTION eventloom.read_stream IS
 
 -- Beside the signatures of 0.1.0, with their defaults, a longer one would make calls ambiguous. So each has become three:
 --   _NAME_0_1   the old function itself, renamed by the update, for the views that depend on it
---   NAME        with the old arguments and no defaults, for the grants that name it
+--   NAME        with the old arguments and no defaults, for the grants that name it. They bind all three: see base/signatures.h.
 --   NAME        with all arguments. Its tenant is anycompatible, so that a call that fits both goes to the other.
 CREATE OR REPLACE FUNCTION eventloom._read_log_0_1(
     after_offset bigint DEFAULT 0, max_count bigint DEFAULT 1000, up_to bigint DEFAULT NULL,

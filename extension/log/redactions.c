@@ -19,7 +19,7 @@ PG_FUNCTION_INFO_V1(eventloom_lock_redaction);
 PG_FUNCTION_INFO_V1(eventloom_may_keep_copy);
 
 /* Beside those of projections/locks.c. */
-#define REDACTION_LOCK_SPACE 0x4c52
+#define REDACTION_LOCK_SPACE 0x4c53
 
 /* An array of a mark's data; NULL if it lacks one. */
 static JsonbContainer *

@@ -13,10 +13,12 @@ CREATE OR REPLACE FUNCTION eventloom._save_snapshot(
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
-    may_keep boolean := eventloom._may_keep_copy(tenant);
     erased boolean;
 BEGIN
     PERFORM eventloom._writable(tenant), eventloom._check_triggers('eventloom.snapshots', 'INSERT, UPDATE');
+    IF NOT eventloom._may_keep_copy(tenant) THEN
+        RETURN false;
+    END IF;
 
     -- The lock puts this before or after an erasure, without holding up appends.
     SELECT e.data IS NULL OR e.type = '$erased' INTO erased FROM eventloom.events e
@@ -27,8 +29,6 @@ BEGIN
             MESSAGE = format('stream "%s" has no version %s to take a snapshot of', stream, stream_version);
     ELSIF erased THEN
         RAISE SQLSTATE 'LM006' USING MESSAGE = format('stream "%s" has been erased', stream);
-    ELSIF NOT may_keep THEN
-        RETURN false;
     END IF;
 
     INSERT INTO eventloom.snapshots AS s VALUES (tenant, stream, schema_version, stream_version, state)

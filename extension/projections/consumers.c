@@ -7,6 +7,7 @@
 #include "miscadmin.h"
 
 #include "base/call.h"
+#include "base/signatures.h"
 #include "commit/posts.h"
 #include "projections/projections.h"
 #include "projections/wait.h"
@@ -75,6 +76,7 @@ eventloom_wait_for_events(PG_FUNCTION_ARGS)
 	text *tenant = caller_tenant(fcinfo, 2, ACCESS_READ);
 	int64 after_offset = call_number(fcinfo, 0, "after_offset");
 
+	signatures_check_first(fcinfo);
 	PG_RETURN_INT64(wait_for_events(tenant, after_offset, event_id_argument(fcinfo, 3),
 									call_duration(fcinfo, 1, "timeout", MAX_WAIT_MILLISECONDS)));
 }

@@ -59,7 +59,7 @@ check_event(const Wait *wait)
 		return;
 	snapshot = RegisterSnapshot(GetTransactionSnapshot());
 	reader = event_reader_open(wait->tenant, snapshot);
-	position_require_event(reader, wait->offset, wait->event_id);
+	position_require_event(reader, wait->tenant, wait->offset, wait->event_id);
 	event_reader_close(reader);
 	UnregisterSnapshot(snapshot);
 }

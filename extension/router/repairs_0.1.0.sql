@@ -29,3 +29,5 @@ BEGIN
     END LOOP;
 END
 $$;
+
+SELECT eventloom._pass_on_privileges('eventloom_router');

@@ -17,6 +17,7 @@
 #include "utils/syscache.h"
 
 #include "base/call.h"
+#include "base/signatures.h"
 #include "log/metadata.h"
 #include "projections/consumer_roles.h"
 #include "projections/wait.h"
@@ -45,15 +46,6 @@ typedef struct Proxy
 	RemoteFunction
 		*as_in_0_1; /* without the arguments after the tenant; NULL unless they are new */
 } Proxy;
-
-/* _NAME_0_1 stands for NAME. */
-static char *
-remote_name(Oid function)
-{
-	char *name = get_func_name(function);
-
-	return name[0] == '_' ? pnstrdup(name + 1, strlen(name) - strlen("__0_1")) : name;
-}
 
 /* eventloom.identifier only tells overloads apart, and the schema of 0.1.0 lacks it. */
 static Oid
@@ -105,17 +97,18 @@ describe_function(Oid function, bool consumes)
 		passed_names[passed] = ROLES_ARGUMENT;
 		passed_types[passed++] = TEXTOID;
 	}
-	proxy.remote = route_function_describe(remote_name(function), passed, passed_names,
+	proxy.remote = route_function_describe(signatures_public_name(function), passed, passed_names,
 										   passed_types, function);
 	if (is_extended)
-		proxy.as_in_0_1 = route_function_describe(remote_name(function), proxy.tenant_position + 1,
-												  passed_names, passed_types, function);
+		proxy.as_in_0_1 =
+			route_function_describe(signatures_public_name(function), proxy.tenant_position + 1,
+									passed_names, passed_types, function);
 	if (appends && !consumes)
 	{
 		passed_names[passed] = METADATA_ARGUMENT;
 		passed_types[passed++] = TEXTOID;
-		proxy.with_metadata = route_function_describe(remote_name(function), passed, passed_names,
-													  passed_types, function);
+		proxy.with_metadata = route_function_describe(signatures_public_name(function), passed,
+													  passed_names, passed_types, function);
 	}
 	return proxy;
 }
@@ -220,6 +213,7 @@ route(FunctionCallInfo fcinfo, Access access, bool consumes)
 Datum
 eventloom_route_read(PG_FUNCTION_ARGS)
 {
+	signatures_check_first(fcinfo);
 	return route(fcinfo, ACCESS_READ, false);
 }
 

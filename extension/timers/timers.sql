@@ -48,6 +48,9 @@ CREATE OR REPLACE FUNCTION eventloom._schedule(
 #variable_conflict use_variable
 BEGIN
     PERFORM eventloom._check_triggers('eventloom.timers', 'INSERT, UPDATE'), eventloom._timers_are_home(adopt => true);
+
+    -- A redaction that begins from now on waits for this transaction, and finds the timer.
+    PERFORM eventloom._may_keep_copy(tenant);
     INSERT INTO eventloom.timers
     VALUES (tenant, key, due_at, stream, expected, events, coalesce(nullif(metadata, ''), '{}')::jsonb, clock_timestamp(), due_at)
     ON CONFLICT ON CONSTRAINT timers_pkey DO UPDATE

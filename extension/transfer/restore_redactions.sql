@@ -1,5 +1,8 @@
 -- The redactions that a restore repeats. As for erasures, the audit is their record. Exports carry it along.
 
+-- Every export looks here.
+CREATE INDEX audit_of_removals ON eventloom.audit (tenant) WHERE action IN ('erase_stream', 'redact_events');
+
 -- Each is what _describe_redaction gave. As in _erasures, the view names no column that it would pin.
 CREATE OR REPLACE VIEW eventloom._redactions WITH (security_invoker) AS
 SELECT a.tenant, d.redaction FROM eventloom.audit a, LATERAL (SELECT to_jsonb(a) -> 'detail' -> 'redaction') d (redaction)
@@ -7,7 +10,7 @@ WHERE a.action = 'redact_events' AND d.redaction IS NOT NULL;
 
 -- An array, or NULL if there are none.
 CREATE OR REPLACE FUNCTION eventloom._redactions_of(tenant text) RETURNS jsonb
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
     SELECT jsonb_agg(DISTINCT r.redaction) FROM eventloom._redactions r WHERE r.tenant = $1
 $$;
 

@@ -240,3 +240,33 @@ def test_a_store_that_imported_the_tenant_repeats_it_too(store, server):
     keeper.execute("SELECT eventloom.import_tenant('copy', 'older')")
     assert tables_with(elsewhere) == {"events", "event_tags"}
     elsewhere.drop()
+
+
+def test_a_timer_that_was_scheduled_first_is_found(store, pool):
+    with store.app.transaction():
+        store.app.execute(SCHEDULE, ["0 s", "any", event()])
+        redacting = begin(pool, store, store.keeper, REDACT)
+    redacting.result()
+    store.assert_redacted()
+
+
+def test_a_repetition_deletes_a_snapshot_that_has_come_back(store):
+    redact = """SELECT eventloom.redact_events('acme', '{"tags": ["web"]}', '{/data/email}', 'r')"""
+    store.keeper.execute(redact)
+    store.app.execute(SNAPSHOT)
+    store.keeper.execute(redact)
+    assert "snapshots" not in tables_with(store.db)
+
+
+@pytest.mark.parametrize("before, after, email", [
+    ("create_upcaster('SignedUp', 'Joined')", "drop_upcaster('SignedUp')", None),
+    ("head_offset()", "create_upcaster('SignedUp', 'Joined')", SECRET)])
+def test_a_restore_repeats_what_matched_whatever_the_upcasters_are(store, before, after, email):
+    store.export(WHOLE)
+    store.app.execute(f"SELECT eventloom.{before}")
+    store.keeper.execute("""SELECT eventloom.redact_events('acme', '{"types": ["Joined"]}',
+                                                           '{/data/email}', 'asked')""")
+    store.app.execute(f"SELECT eventloom.{after}")
+    store.restore()
+    read = store.app.execute("SELECT data ->> 'email' FROM eventloom.read_stream('ann')")
+    assert read.fetchall() == [(email,)]

@@ -16,3 +16,5 @@ BEGIN
     END IF;
 END
 $$;
+
+SELECT eventloom._pass_on_privileges('eventloom');

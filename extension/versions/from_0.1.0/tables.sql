@@ -4,8 +4,8 @@
 ALTER TABLE eventloom.migrations ADD statements text, ADD options jsonb;
 COMMENT ON COLUMN eventloom.migrations.statements IS 'With options, what a lost router is rebuilt from. NULL if 0.1.0 recorded it.';
 
--- Two tables get an index, and the projections get columns. Appends that look at those wait for the commit.
-SELECT eventloom._lock_for_update('eventloom', '{eventloom.tenants, eventloom.checkpoints}', '{eventloom.projections}');
+-- Three tables get an index, and the projections get columns. Appends that look at those wait for the commit.
+SELECT eventloom._lock_for_update('eventloom', '{eventloom.tenants, eventloom.checkpoints, eventloom.audit}', '{eventloom.projections}');
 
 ALTER TABLE eventloom.projections
     DROP CONSTRAINT projections_mode_check,

@@ -1,4 +1,4 @@
-"""Parked events, timers, continued versions and pauses where they meet erasure and restore."""
+"""Parked events, timers, continued versions and pauses where they meet other features."""
 
 import pytest
 
@@ -84,3 +84,30 @@ def test_a_restore_keeps_a_pause_that_was_made_by_hand(db, conn):
     conn.execute("CALL eventloom.restore_tenant('a', 'export')")
     assert db.execute("""SELECT tenant, name FROM eventloom.projection_status
                          WHERE state = 'paused' ORDER BY name""") == [("a", "g"), ("a", "p")]
+
+
+def test_a_group_parks_an_event_whose_upcaster_fails_and_serves_the_rest(db, conn):
+    conn.execute("""SELECT eventloom.create_projection('g', 1, mode => 'group', types => '{N}')""")
+    db.execute("""CREATE FUNCTION up(d jsonb) RETURNS jsonb IMMUTABLE RETURN to_jsonb(1 / d::int);
+                  SELECT eventloom.create_upcaster('O', 'N', 'up')""")
+    for tenant, stream, number in [("a", "s", 0), ("a", "s", 1), ("a", "t", 1), ("b", "s", 1)]:
+        conn.execute("""SELECT eventloom.append(eventloom.set_tenant(%s), %s, 'any', NULL,
+                            jsonb_build_object('type', 'O', 'data', %s))""",
+                     [tenant, stream, number])
+    with db.connect(options="-c eventloom.projection_attempts=1") as worker:
+        claim = "SELECT tenant, stream FROM eventloom.claim_events('g', 1, 10)"
+        claimed = [row for _ in range(3) for row in worker.execute(claim)]
+    assert sorted(claimed) == [("a", "t"), ("b", "s")]
+    [(tenant, offset, error)] = db.execute("""SELECT tenant, tenant_offset, error
+                                              FROM eventloom.parked_events""")
+    assert (tenant, offset) == ("a", 2) and "division by zero" in error
+
+
+def test_an_event_that_is_newer_than_the_snapshot_is_no_rewind(db, conn):
+    conn.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT eventloom.set_tenant('a')")
+    event_id = db.value(APPEND.replace("SELECT", "SELECT event_id FROM"), ["a"])
+    read = "SELECT FROM eventloom.read_log(%s, after_event_id => %s)"
+    assert conn.execute(read, [2, event_id]).rowcount == 0
+    with raises_sqlstate("LM011"):
+        conn.execute(read, [3, event_id])
+    conn.execute("ROLLBACK")

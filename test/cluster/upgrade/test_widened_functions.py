@@ -138,3 +138,18 @@ def test_views_and_function_bodies_keep_their_grants_and_revokes(db):
         for query in (f"TABLE view_{n}", f"SELECT body_{n}()"):
             with raises_sqlstate("42501"):
                 refused.execute(query)
+
+
+@pytest.mark.parametrize("way", ["update", "dump", "update and dump"])
+def test_a_revoke_still_refuses_every_call(way, db, make_server, tmp_path):
+    choose_who_may_call(db)
+    if "update" in way:
+        release.install_checkout_over(db.server.installation)
+        update(db)
+    if "dump" in way:
+        db = copy_of(db, make_server(), tmp_path / "dump")
+    check_calls(db.connect("chosen"))
+    refused = db.connect("clerk")
+    for query in [*(query for query, _ in queries()), *map(select, NEW_CALLS)]:
+        with raises_sqlstate("42501"):
+            refused.execute(query)

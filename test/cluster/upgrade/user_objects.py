@@ -1,10 +1,6 @@
 """What a user has built on the release's functions and views, and the checks that it works."""
 
-import re
-
 from harness import raises_sqlstate
-
-from .versions import WIDENED
 
 ROLES = """
     CREATE ROLE auditor LOGIN IN ROLE eventloom_reader;
@@ -112,10 +108,6 @@ def check_privileges(db, before):
     """Each object that existed has the same grants. New ones have none for the user's roles."""
     found = privileges(db)
     for name, grants in before.items():
-        # An update leaves them on the function that it renames. A restore goes by the name.
-        renamed = re.sub(rf"\.({WIDENED})\(", r"._\1_0_1(", name)
-        if renamed != name and found.pop(renamed, None) == grants:
-            continue
         if name.split("(")[0] in WITHDRAWN:
             assert set(grants) - set(found[name]) <= {"eventloom_admin EXECUTE f"}
             assert set(found[name]) <= set(grants)
