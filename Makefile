@@ -11,17 +11,18 @@ PG_CPPFLAGS = -iquote $(root)/extension -DEVENTLOOM_VERSION='"$(EXTVERSION)"'
 # The install script is these files, in this order.
 SOURCES = install/preamble base/schema_check install/library install/roles
 SOURCES += $(addprefix base/, locks privileges identifier attempts)
-SOURCES += $(addprefix store/, format checks audit types tables registry installation head)
+SOURCES += $(addprefix store/, format checks audit types tables past vacuum registry installation head)
 SOURCES += commit/commit
 SOURCES += $(addprefix tenancy/, tables scope run_as lifecycle move_records retention policies protect global_keys)
 SOURCES += $(addprefix definitions/, rules upcasters)
-SOURCES += $(addprefix log/, types tables append read snapshots)
+SOURCES += $(addprefix log/, types tables append read stored snapshots)
 SOURCES += $(addprefix timers/, timers firing)
-SOURCES += $(addprefix projections/, tables progress_tables checkpoints held places status registrants)
+SOURCES += $(addprefix projections/, tables progress_tables checkpoints held places status history registrants)
 SOURCES += $(addprefix projections/, registration administration upcasters steering rebuild finder runners consumers claims retired)
 SOURCES += groups/groups
 SOURCES += capture/capture
 SOURCES += $(addprefix erasure/, erase redact)
+SOURCES += $(addprefix maintenance/, rules removal archive expiry steps)
 SOURCES += $(addprefix transfer/, tables import_events deletion rows row_keys row_sequences)
 SOURCES += $(addprefix transfer/, restore_redactions export_format export handler_writes loaded_places import_tenant)
 SOURCES += $(addprefix transfer/, restore_erasures restore_models restore_tenant)
@@ -61,6 +62,10 @@ PGXS := $(shell $(PG_CONFIG) --pgxs)
 override with_llvm = no
 include $(PGXS)
 
+# The server's own copy is used where the linker allows that.
+ifneq ($(PORTNAME),linux)
+SHLIB_LINK += $(filter -lzstd,$(LIBS))
+endif
 ifeq ($(PORTNAME),linux)
 SHLIB_LINK += -Wl,--version-script=$(root)/extension/install/exports.map
 endif

@@ -55,7 +55,7 @@ JOIN pg_roles o ON o.oid = v.relowner
 WHERE v.relkind <> 'm'
   -- These check their caller themselves.
   AND NOT (v.relnamespace = 'eventloom'::regnamespace
-           AND v.relname IN ('_status_tenants', '_visible_timers', 'parked_events', 'projection_failures'))
+           AND v.relname IN ('_status_tenants', '_visible_timers', 'parked_events', 'projection_failures', 'maintenance_rules'))
   AND (o.rolsuper OR o.rolbypassrls OR NOT g.scoped AND pg_has_role(o.oid, 'eventloom_admin', 'USAGE'))
   AND (r.rulename <> '_RETURN'
        OR NOT EXISTS (SELECT FROM pg_options_to_table(v.reloptions)

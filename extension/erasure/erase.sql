@@ -11,7 +11,9 @@ DECLARE
     -- As a bound, it keeps the scans from what aborted appends have left.
     last_version bigint := eventloom._version(tenant, stream);
     erased bigint;
+    segment record;
 BEGIN
+    PERFORM eventloom._lock_past(tenant);
     PERFORM eventloom._check_triggers('eventloom.events', 'UPDATE'),
             eventloom._check_triggers('eventloom.event_tags', 'DELETE'),
             eventloom._check_triggers('eventloom.snapshots', 'DELETE'), eventloom._check_triggers('eventloom.timers', 'DELETE'),
@@ -28,6 +30,16 @@ BEGIN
     WHERE e.tenant = _blank_stream.tenant AND e.stream = _blank_stream.stream AND e.stream_version <= last_version
       AND e.type <> '$erased';
     GET DIAGNOSTICS erased = ROW_COUNT;
+
+    FOR segment IN SELECT * FROM eventloom._segments_of(tenant, stream, last_version) LOOP
+        erased := erased + (SELECT count(*) FROM eventloom._stored_events(tenant, NULL, segment.first_offset, segment.last_offset) e
+                            WHERE e.stream = _blank_stream.stream AND e.type <> '$erased');
+        PERFORM eventloom._replace_segment(tenant, segment.last_offset, ARRAY(
+            SELECT CASE WHEN e.stream <> _blank_stream.stream OR e.type = '$erased' THEN e
+                        ELSE (e.tenant, e.stream, e.stream_version, e.tenant_offset, e.event_id, e.type, NULL, '{}', '{}', e.append_id,
+                              e.recorded_at, e.append_position)::eventloom._stored_event END
+            FROM eventloom._stored_events(tenant, NULL, segment.first_offset, segment.last_offset) e));
+    END LOOP;
 
     -- Only now: the update has waited for every snapshot that was being saved.
     DELETE FROM eventloom.snapshots s WHERE s.tenant = _blank_stream.tenant AND s.stream = _blank_stream.stream;
@@ -48,8 +60,6 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom.erase_stream(tenant text, stream text, reason text) RETURNS bigint
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    last_version bigint;
-    last_type text;
     erased bigint := 0;
     refusing_schema text;
     refusing_table text;
@@ -57,17 +67,17 @@ DECLARE
 BEGIN
     PERFORM eventloom._check_name(stream, 'stream', 512), eventloom._check_name(reason, 'reason', 4096),
             eventloom._require_read_committed('erase_stream');
-    PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase')), eventloom._store_queued(tenant);
 
-    last_version := eventloom._version(tenant, stream);
-    SELECT e.type INTO last_type FROM eventloom.events e
-    WHERE (e.tenant, e.stream, e.stream_version) = (erase_stream.tenant, erase_stream.stream, last_version);
-    IF NOT FOUND THEN
+    -- For _save_snapshot. It should come before the tenant's lock, but only under that is the answer final.
+    PERFORM eventloom._lock_redaction(tenant) WHERE eventloom._has_past(tenant);
+    PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase')), eventloom._store_queued(tenant);
+    PERFORM eventloom._lock_redaction(tenant) WHERE eventloom._has_past(tenant);
+    IF eventloom._version(tenant, stream) = 0 THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('tenant "%s" has no stream "%s"', tenant, stream);
     END IF;
 
-    IF last_type <> '$erased' THEN
+    IF NOT eventloom._is_erased(tenant, stream) THEN
         BEGIN
             erased := eventloom._blank_stream(tenant, stream);
             PERFORM eventloom._append_erased(tenant, stream);

@@ -27,6 +27,9 @@ CREATE OR REPLACE FUNCTION eventloom._rewrite_events(
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_hashjoin = off
     SET enable_mergejoin = off SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 #variable_conflict use_variable
+DECLARE
+    archived bigint := (SELECT s.archived_through FROM eventloom.log_starts s WHERE s.tenant = tenant);
+    segment record;
 BEGIN
     PERFORM eventloom._check_triggers('eventloom.events', 'UPDATE'), eventloom._check_triggers('eventloom.event_tags', 'DELETE'),
             eventloom._check_triggers('eventloom.snapshots', 'DELETE'), eventloom._check_triggers('eventloom.failures', 'UPDATE'),
@@ -35,6 +38,14 @@ BEGIN
     SET data = n.new_data, metadata = n.new_metadata, tags = eventloom._without_tags(e.tags, remove_tags)
     FROM unnest(offsets, data, metadata) n (tenant_offset, new_data, new_metadata)
     WHERE e.tenant = tenant AND e.tenant_offset = ANY (ARRAY[n.tenant_offset]);
+
+    FOR segment IN SELECT DISTINCT s.* FROM unnest(offsets) o, eventloom._segment_at(tenant, o) s WHERE o <= archived LOOP
+        PERFORM eventloom._replace_segment(tenant, segment.last_offset, ARRAY(
+            SELECT CASE WHEN n IS NULL THEN e
+                        ELSE (e.tenant, e.stream, e.stream_version, e.tenant_offset, e.event_id, e.type, data[n], metadata[n],
+                              eventloom._without_tags(e.tags, remove_tags), e.append_id, e.recorded_at, e.append_position)::eventloom._stored_event END
+            FROM eventloom._stored_events(tenant, NULL, segment.first_offset, segment.last_offset) e, array_position(offsets, e.tenant_offset) n));
+    END LOOP;
 
     DELETE FROM eventloom.event_tags g WHERE g.tenant = tenant AND g.tag = ANY (remove_tags) AND g.tenant_offset = ANY (offsets);
     DELETE FROM eventloom.snapshots s WHERE s.tenant = tenant AND s.stream = ANY (streams);
@@ -115,7 +126,7 @@ BEGIN
     PERFORM eventloom._check_name(tenant, 'tenant', 128), eventloom._check_redaction(query, paths, stream, remove_tags),
             eventloom._check_name(reason, 'reason', 4096), eventloom._require_read_committed('redact_events');
     PERFORM eventloom._lock_redaction(tenant);
-    PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase')), eventloom._store_queued(tenant);
+    PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase')), eventloom._store_queued(tenant), eventloom._lock_past(tenant);
     paths := ARRAY(SELECT unnest(paths));
     query := eventloom._with_type_names(query);
     redaction := eventloom._describe_redaction(query, paths, stream, remove_tags);

@@ -270,6 +270,11 @@ choose_from_log(Choice *choice)
 		state->passed = event->tenant_offset;
 		state->changed = true;
 	}
+	if (event_reader_removed_through(choice->reader) > state->passed)
+	{
+		state->passed = event_reader_removed_through(choice->reader);
+		state->changed = true;
+	}
 }
 
 void

@@ -10,7 +10,8 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
 
     'eventloom_reader', '{
         read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, imported_offset, load_stream,
-        offset_at, event_types, _read_log_0_1, _read_query_0_1, _wait_for_events_0_1,
+        offset_at, first_version, event_types, all_events, _all_events, _stored_events,
+        _read_log_0_1, _read_query_0_1, _wait_for_events_0_1,
         checkpoint, save_checkpoint, claim_tenant, release_claim, wait_for_events, wait_for_projection,
         projection_status, _projection_status, _status_scope, _status_tenants, _claim_among,
         claim_events, _claim_events_among, ack_events, nack_event, parked_events,
@@ -34,6 +35,7 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         lock_projection, replay_projection, retry_parked, skip_parked,
         parked_events, projection_failures, pending_timers, failed_timers,
         capture_table, uncapture_table,
+        set_expiry, drop_expiry, truncate_stream, set_archiving, archive_log, unarchive_log, run_maintenance, maintenance_rules, expiry_status,
         metrics, tenant_stats, blockers, projection_status, move_status, shard_readiness
     }' || ARRAY(SELECT name FROM eventloom._tables WHERE kind IN ('administrative', 'shared'))
     -- What their views, and their routines that are not SECURITY DEFINER, use in turn.
@@ -45,6 +47,6 @@ SELECT eventloom._set_privileges('eventloom', jsonb_build_object(
         _begin_deletion, _delete_batch,
         _verify_export, _record_kinds, _digest, _refuse_export,
         _metrics, _tenant_size, _blockers, _move_status, _projection_status, _status_scope, _status_tenants,
-        _visible_timers, _view_scope
+        _visible_timers, _view_scope, _stored_events, _expiry_status
     }'
 ));

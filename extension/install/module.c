@@ -22,11 +22,13 @@
 #include "log/append.h"
 #include "log/metadata.h"
 #include "log/on_commit.h"
+#include "maintenance/chores.h"
 #include "projections/crew.h"
 #include "projections/finder.h"
 #include "projections/inline.h"
 #include "projections/launcher.h"
 #include "projections/projections.h"
+#include "projections/worker.h"
 #include "store/catalog.h"
 #include "store/envelope.h"
 #include "tenancy/fence.h"
@@ -58,6 +60,7 @@ _PG_init(void)
 	append_hook = inline_project;
 	append_has_handlers_hook = has_inline_projections;
 	wakeup_needs_runners_hook = has_async_projections;
+	worker_chores_hook = (WorkerChores){chores_are_needed, chores_do_some};
 	fence_rows_travel_hook = left_rows_travel;
 
 	catalog_init();
@@ -76,6 +79,7 @@ _PG_init(void)
 	attempts_init();
 	finder_init();
 	crew_init();
+	chores_init();
 	launcher_init();
 	MarkGUCPrefixReserved("eventloom");
 }

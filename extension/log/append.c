@@ -216,9 +216,10 @@ append_store(EventWriter *writer, Event *events, int count)
  * as long as forty appends, so it is not left for the time under the lock.
  */
 static void
-warm_up(EventReader *reader, const AppendCommand *command)
+warm_up(const AppendCommand *command)
 {
 	static bool warm;
+	EventReader *reader;
 	pg_uuid_t id;
 
 	if (warm)
@@ -227,10 +228,12 @@ warm_up(EventReader *reader, const AppendCommand *command)
 	(void) append_has_handlers_hook();
 	wakeup_attach();
 	(void) agenda_attach();
+	reader = event_reader_open(command->tenant, SnapshotSelf);
 	(void) event_reader_head(reader);
 	(void) event_reader_last_of_stream(reader, command->entries->stream);
 	if (command->append_id != NULL)
 		(void) event_reader_first_of_append(reader, command->append_id);
+	event_reader_close(reader);
 	warm = true;
 }
 
@@ -248,7 +251,7 @@ append_execute(AppendCommand *command)
 	writer = event_writer_open();
 	reader = event_reader_open(command->tenant, SnapshotSelf);
 	event_reader_open_indexes(reader);
-	warm_up(reader, command);
+	warm_up(command);
 	breach = rules_check(command->events, command->event_count, command->captured);
 
 	state = append_lock_tenant(command->tenant);

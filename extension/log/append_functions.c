@@ -49,6 +49,9 @@ execute(Rows *rows, AppendCommand *command)
 
 	for (int i = 0; i < command->event_count; i++)
 	{
+		/* A retry's event that has been removed since. */
+		if (command->events[i].tenant_offset == 0)
+			continue;
 		envelope_stored_values(&command->events[i], values, nulls);
 		values[RESULT_WAS_RETRY] = BoolGetDatum(retry);
 		nulls[RESULT_WAS_RETRY] = false;

@@ -38,9 +38,11 @@ is_stored(AppendCommand *command)
 }
 
 static bool
-is_retry(EventReader *reader, AppendCommand *command)
+is_retry(AppendCommand *command)
 {
+	EventReader *reader;
 	Queued earlier;
+	bool is_known;
 
 	if (command->append_id == NULL)
 		return false;
@@ -49,7 +51,13 @@ is_retry(EventReader *reader, AppendCommand *command)
 		retry_require_same(&earlier.command, command);
 		return true;
 	}
-	return event_reader_first_of_append(reader, command->append_id) != NULL && is_stored(command);
+
+	/* A new reader looks into the archive after the table, and so finds what is just passing over.
+	 */
+	reader = event_reader_open(command->tenant, SnapshotSelf);
+	is_known = event_reader_first_of_append(reader, command->append_id) != NULL;
+	event_reader_close(reader);
+	return is_known && is_stored(command);
 }
 
 static Forecast
@@ -88,7 +96,7 @@ forecast_command(AppendCommand *command, Forecast *forecast)
 	last = event_reader_last_of_stream(reader, entry->stream);
 	version = last != NULL ? last->stream_version : 0;
 	closed = last != NULL && event_ends_stream(last);
-	retry = is_retry(reader, command);
+	retry = is_retry(command);
 	if (closed && !retry)
 		append_require_open(event_reader_last_of_stream(reader, entry->stream));
 	event_reader_close(reader);

@@ -5,10 +5,13 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
+#include "fmgr.h"
 #include "utils/snapmgr.h"
 
 #include "base/sqlstate.h"
 #include "log/position.h"
+
+PG_FUNCTION_INFO_V1(eventloom_unchecked_offset_at);
 
 /* Times rise with offsets, as both are drawn under the tenant's lock, so bisection needs no index.
  */
@@ -40,12 +43,14 @@ has_id(const Event *event, const pg_uuid_t *event_id)
 	return event != NULL && memcmp(&event->event_id, event_id, UUID_LEN) == 0;
 }
 
-/* The event may just be newer than the reader's snapshot. */
+/* The event may just be newer than the reader's snapshot. One that was removed counts as there. */
 static bool
 is_there_now(const text *tenant, int64 offset, const pg_uuid_t *event_id)
 {
 	EventReader *latest = event_reader_open(tenant, SnapshotSelf);
-	bool is_there = has_id(event_reader_at(latest, offset), event_id);
+	const Event *event = event_reader_at(latest, offset);
+	bool is_there = event != NULL ? has_id(event, event_id)
+								  : offset > 0 && offset <= event_reader_removed_through(latest);
 
 	event_reader_close(latest);
 	return is_there;
@@ -70,4 +75,15 @@ position_require_event(EventReader *reader, const text *tenant, int64 offset,
 			 errhint("%s", is_missing && RecoveryInProgress()
 							   ? "This is a standby, which may just be behind. Ask the primary."
 							   : "Go back to a position whose event is still there, or to 0.")));
+}
+
+/* _offset_at(tenant, moment): with no check of role or scope */
+Datum
+eventloom_unchecked_offset_at(PG_FUNCTION_ARGS)
+{
+	EventReader *reader = event_reader_open(PG_GETARG_TEXT_PP(0), GetActiveSnapshot());
+	int64 offset = position_at(reader, PG_GETARG_INT64(1), &(Barrier){0});
+
+	event_reader_close(reader);
+	PG_RETURN_INT64(offset);
 }

@@ -11,7 +11,7 @@
 /* An offset whose event was recorded by then while the next was not, or 0. */
 extern int64 position_at(EventReader *reader, TimestampTz moment, Barrier *barrier);
 
-/* Raises LM011 unless the event at the offset has this id. */
+/* Raises LM011 unless the event at the offset has this id, or has been removed. */
 extern void position_require_event(EventReader *reader, const text *tenant, int64 offset,
 								   const pg_uuid_t *event_id);
 

@@ -28,6 +28,7 @@ PG_FUNCTION_INFO_V1(eventloom_read_log);
 PG_FUNCTION_INFO_V1(eventloom_read_query);
 PG_FUNCTION_INFO_V1(eventloom_read_append);
 PG_FUNCTION_INFO_V1(eventloom_stream_version);
+PG_FUNCTION_INFO_V1(eventloom_first_version);
 PG_FUNCTION_INFO_V1(eventloom_head_offset);
 PG_FUNCTION_INFO_V1(eventloom_offset_at);
 PG_FUNCTION_INFO_V1(eventloom_list_streams);
@@ -100,15 +101,29 @@ eventloom_read_stream(PG_FUNCTION_ARGS)
 	return return_scan(&rows, &read, wanted);
 }
 
+/* Returns something else in the place of an event. */
+static void
+stand_in(Rows *rows, Read *read, const Event *event, const char *type, Datum data)
+{
+	Event row = *hand_out(read, event);
+
+	row.type = cstring_to_text(type);
+	row.data = data;
+	row.metadata = event_empty_object();
+	row.tags = command_tag_array(NULL, 0);
+	row.append_id = NULL;
+	envelope_add_row(rows, &row);
+}
+
 /*
- * load_stream(stream, schema_version, tenant). A snapshot is usable if the event
- * that it is as of exists. It is returned in the place of that event.
+ * load_stream(stream, schema_version, tenant). A snapshot is usable if the event that it is as
+ * of exists, or is the last that has been removed. It is returned in the place of that event.
  */
 Datum
 eventloom_load_stream(PG_FUNCTION_ARGS)
 {
-	const Event *event = NULL;
-	int64 version = 0;
+	const Event *event;
+	int64 version = 1;
 	text *stream;
 	Datum state;
 	Rows rows;
@@ -120,24 +135,21 @@ eventloom_load_stream(PG_FUNCTION_ARGS)
 	state = snapshots_find(read.tenant, stream,
 						   DatumGetInt32(call_required(fcinfo, 1, "schema_version")),
 						   GetActiveSnapshot(), &version);
-	if (state != (Datum) 0)
-	{
-		event_reader_scan_stream(read.reader, stream, version, UNBOUNDED, false);
-		event = event_reader_next(read.reader);
-	}
-	if (event != NULL && event->stream_version == version && event->data != (Datum) 0)
-	{
-		Event snapshot = *hand_out(&read, event);
-
-		snapshot.type = cstring_to_text(EVENT_TYPE_SNAPSHOT);
-		snapshot.data = state;
-		snapshot.metadata = event_empty_object();
-		snapshot.tags = command_tag_array(NULL, 0);
-		snapshot.append_id = NULL;
-		envelope_add_row(&rows, &snapshot);
-	}
+	event_reader_scan_stream(read.reader, stream, version, UNBOUNDED, false);
+	event = event_reader_next(read.reader);
+	if (event != NULL && event->stream_version == version && state == (Datum) 0)
+		envelope_add_row(&rows, hand_out(&read, event));
+	else if (event != NULL && event->stream_version == version && event->data != (Datum) 0)
+		stand_in(&rows, &read, event, EVENT_TYPE_SNAPSHOT, state);
 	else
+	{
+		event = event_reader_last_removed(read.reader, stream);
+		if (event != NULL && state != (Datum) 0 && event->stream_version == version)
+			stand_in(&rows, &read, event, EVENT_TYPE_SNAPSHOT, state);
+		else if (event != NULL)
+			stand_in(&rows, &read, event, EVENT_TYPE_TRUNCATED, event_empty_object());
 		event_reader_scan_stream(read.reader, stream, 0, UNBOUNDED, false);
+	}
 	return return_scan(&rows, &read, UNBOUNDED);
 }
 
@@ -304,6 +316,19 @@ eventloom_stream_version(PG_FUNCTION_ARGS)
 	PG_RETURN_INT64(version);
 }
 
+/* first_version(stream, tenant) */
+Datum
+eventloom_first_version(PG_FUNCTION_ARGS)
+{
+	Read read = begin_read(fcinfo, 1);
+	const Event *removed =
+		event_reader_last_removed(read.reader, call_name(fcinfo, 0, "stream", MAX_STREAM_BYTES));
+	int64 version = removed != NULL ? hand_out(&read, removed)->stream_version + 1 : 1;
+
+	end_read(&read);
+	PG_RETURN_INT64(version);
+}
+
 /* head_offset(tenant) */
 Datum
 eventloom_head_offset(PG_FUNCTION_ARGS)
@@ -332,7 +357,7 @@ eventloom_offset_at(PG_FUNCTION_ARGS)
 Datum
 eventloom_list_streams(PG_FUNCTION_ARGS)
 {
-	const Event *first;
+	text *next;
 	text *prefix;
 	text *stream;
 	bool inclusive;
@@ -349,15 +374,15 @@ eventloom_list_streams(PG_FUNCTION_ARGS)
 	inclusive = name_compare(prefix, stream) > 0;
 	stream = name_copy(inclusive ? prefix : stream);
 	while (wanted > 0 &&
-		   (first = event_reader_stream_after(read.reader, stream, inclusive)) != NULL &&
-		   name_starts_with(first->stream, prefix))
+		   (next = event_reader_stream_after(read.reader, stream, inclusive)) != NULL &&
+		   name_starts_with(next, prefix))
 	{
 		const Event *last;
 		Datum values[2];
 		bool nulls[2] = {false, false};
 
 		pfree(stream);
-		stream = name_copy(first->stream);
+		stream = next;
 		inclusive = false;
 
 		/* None, if the stream began with events that the snapshot cannot see. */

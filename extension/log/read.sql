@@ -64,6 +64,10 @@ CREATE OR REPLACE FUNCTION eventloom.stream_version(stream text, tenant text DEF
     LANGUAGE c STABLE PARALLEL SAFE COST 50 AS 'MODULE_PATHNAME', 'eventloom_stream_version';
 COMMENT ON FUNCTION eventloom.stream_version IS 'The version of a stream''s last event, or 0.';
 
+CREATE OR REPLACE FUNCTION eventloom.first_version(stream text, tenant text DEFAULT NULL) RETURNS bigint
+    LANGUAGE c STABLE PARALLEL SAFE COST 50 AS 'MODULE_PATHNAME', 'eventloom_first_version';
+COMMENT ON FUNCTION eventloom.first_version IS 'The version with which a stream begins: 1, unless events have been removed from it.';
+
 CREATE OR REPLACE FUNCTION eventloom.head_offset(tenant text DEFAULT NULL) RETURNS bigint
     LANGUAGE c STABLE PARALLEL SAFE COST 50 AS 'MODULE_PATHNAME', 'eventloom_head_offset';
 COMMENT ON FUNCTION eventloom.head_offset IS 'The offset of the tenant''s last event, or 0.';

@@ -5,21 +5,17 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "miscadmin.h"
-#include "storage/lock.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #include "base/name.h"
 #include "base/pointer.h"
+#include "base/tenant_lock.h"
 #include "log/redactions.h"
 
 PG_FUNCTION_INFO_V1(eventloom_lock_redaction);
 PG_FUNCTION_INFO_V1(eventloom_may_keep_copy);
-
-/* Beside those of projections/locks.c. */
-#define REDACTION_LOCK_SPACE 0x4c53
 
 /* An array of a mark's data; NULL if it lacks one. */
 static JsonbContainer *
@@ -105,23 +101,11 @@ redactions_find(EventReader *reader, int64 first_offset, int count)
 	return found;
 }
 
-static bool
-lock(const text *tenant, LOCKMODE mode, bool wait)
-{
-	uint64 hash = hash_bytes_extended((const unsigned char *) VARDATA_ANY(tenant),
-									  (int) VARSIZE_ANY_EXHDR(tenant), 0);
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (hash >> 32), (uint32) hash,
-						 REDACTION_LOCK_SPACE);
-	return LockAcquire(&tag, mode, false, !wait) != LOCKACQUIRE_NOT_AVAIL;
-}
-
 /* _lock_redaction(tenant): waits for those whom _may_keep_copy has let through */
 Datum
 eventloom_lock_redaction(PG_FUNCTION_ARGS)
 {
-	(void) lock(PG_GETARG_TEXT_PP(0), ExclusiveLock, true);
+	(void) tenant_lock_acquire(REDACTION_LOCK_SPACE, PG_GETARG_TEXT_PP(0), ExclusiveLock, true);
 	PG_RETURN_VOID();
 }
 
@@ -134,7 +118,7 @@ eventloom_may_keep_copy(PG_FUNCTION_ARGS)
 	const Event *mark;
 	bool overlaps;
 
-	if (!lock(tenant, ShareLock, false))
+	if (!tenant_lock_acquire(REDACTION_LOCK_SPACE, tenant, ShareLock, false))
 		PG_RETURN_BOOL(false);
 	reader = event_reader_open(tenant, SnapshotSelf);
 	mark = event_reader_last_of_stream(reader, cstring_to_text(REDACTIONS_STREAM));

@@ -91,11 +91,21 @@ retry_require_same(const AppendCommand *earlier, const AppendCommand *command)
 }
 
 static const Event *
-next_of_append(EventReader *reader, int position)
+next_of_append(EventReader *reader, int64 first_offset, int position)
 {
 	const Event *event = event_reader_next(reader);
 
-	return event != NULL && event->append_position == position ? event : NULL;
+	return event != NULL && event->append_position == position &&
+				   event->tenant_offset == first_offset + position - 1
+			   ? event
+			   : NULL;
+}
+
+static bool
+is_removed(EventReader *reader, int64 offset)
+{
+	return offset <= event_reader_removed_through(reader) &&
+		   event_reader_at(reader, offset) == NULL;
 }
 
 bool
@@ -119,9 +129,16 @@ retry_find(EventReader *reader, AppendCommand *command)
 	for (int e = 0; e < command->entry_count; e++)
 		for (int i = 0; i < command->entries[e].event_count; i++, done++)
 		{
-			const Event *found = next_of_append(reader, done + 1);
+			const Event *found = next_of_append(reader, first_offset, done + 1);
 			Event stored;
 
+			if (found == NULL && is_removed(reader, first_offset + done))
+			{
+				command->events[done].tenant_offset = 0;
+				event_reader_scan_log(reader, first_offset + done + 1,
+									  first_offset + command->event_count);
+				continue;
+			}
 			if (found == NULL)
 				refuse_reuse(command, FEWER_EVENTS);
 			event_copy(&stored, found);
@@ -138,7 +155,7 @@ retry_find(EventReader *reader, AppendCommand *command)
 			command->events[done] = stored;
 			barrier_include(&barrier, stored.tenant_offset, stored.writer);
 		}
-	if (next_of_append(reader, done + 1) != NULL)
+	if (next_of_append(reader, first_offset, done + 1) != NULL)
 		refuse_reuse(command, MORE_EVENTS);
 
 	barrier_wait(barrier.writer);

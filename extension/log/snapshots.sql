@@ -20,11 +20,24 @@ BEGIN
         RETURN false;
     END IF;
 
-    -- The lock puts this before or after an erasure, without holding up appends.
-    SELECT e.data IS NULL OR e.type = '$erased' INTO erased FROM eventloom.events e
-    WHERE (e.tenant, e.stream, e.stream_version) = (tenant, stream, stream_version) AND eventloom._durable(e.xmin)
-    FOR SHARE;
-    IF NOT FOUND THEN
+    -- A lock puts this before or after an erasure, without holding up appends. It is the event's, unless that
+    -- may leave the table: then an erasure takes the lock of a redaction.
+    IF eventloom._has_past(tenant) THEN
+        SELECT eventloom._is_erased(tenant, stream) INTO erased WHERE stream_version BETWEEN 1 AND eventloom._version(tenant, stream);
+        IF NOT erased AND NOT EXISTS (SELECT FROM eventloom._stored_events(tenant, stream, stream_version, stream_version)) AND NOT EXISTS (
+            SELECT FROM eventloom.removed_streams r WHERE (r.tenant, r.stream, r.stream_version) = (tenant, stream, stream_version))
+        THEN
+            RETURN false;  -- the events that are left could not follow it
+        END IF;
+    ELSE
+        SELECT e.data IS NULL OR e.type = '$erased' INTO erased FROM eventloom.events e
+        WHERE (e.tenant, e.stream, e.stream_version) = (tenant, stream, stream_version) AND eventloom._durable(e.xmin)
+        FOR SHARE;
+        IF NOT FOUND AND eventloom._has_past(tenant) THEN
+            RETURN eventloom._save_snapshot(tenant, stream, stream_version, state, schema_version);
+        END IF;
+    END IF;
+    IF erased IS NULL THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('stream "%s" has no version %s to take a snapshot of', stream, stream_version);
     ELSIF erased THEN

@@ -1,15 +1,10 @@
 -- External consumers that share the tenants: the queries of claims.c.
 
--- Left to itself the planner expects an early match, and scans the table or the whole tenant for it.
+-- Whether an event of these types, or with NULL of any, follows an offset that is before the head.
 CREATE OR REPLACE FUNCTION eventloom._has_event_of(tenant text, after bigint, types text[]) RETURNS boolean
-    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off
-    SET jit = off AS $$
-#variable_conflict use_variable
+    LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN
-    types := eventloom._type_names(types);
-    PERFORM FROM eventloom.events e WHERE e.tenant = tenant AND e.tenant_offset > after AND e.type = ANY (types)
-    ORDER BY e.tenant_offset LIMIT 1;
-    RETURN FOUND;
+    RETURN EXISTS (SELECT FROM eventloom._stored_events(tenant, NULL, after + 1, 9223372036854775807, 1, eventloom._type_names(types)));
 END
 $$;
 
@@ -91,7 +86,7 @@ BEGIN
         head := eventloom._head(tenant);
         CONTINUE WHEN head <= checkpoint;
 
-        IF types IS NOT NULL AND NOT eventloom._has_event_of(tenant, checkpoint, types) THEN
+        IF (types IS NOT NULL OR eventloom._has_past(tenant)) AND NOT eventloom._has_event_of(tenant, checkpoint, types) THEN
             tenants := array_append(tenants, tenant);
             afters := array_append(afters, checkpoint);
             heads := array_append(heads, head);

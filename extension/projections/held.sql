@@ -27,8 +27,8 @@ CREATE OR REPLACE FUNCTION eventloom._is_held(tenant text, name text, version in
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
-    RETURN EXISTS (SELECT FROM eventloom.events e WHERE (e.tenant, e.tenant_offset) = (tenant, tenant_offset)
-                                                    AND eventloom._held_from(tenant, name, version, e.stream) <= tenant_offset);
+    RETURN EXISTS (SELECT FROM eventloom._stored_events(tenant, NULL, tenant_offset, tenant_offset) e
+                   WHERE eventloom._held_from(tenant, name, version, e.stream) <= tenant_offset);
 END
 $$;
 
@@ -38,7 +38,10 @@ CREATE OR REPLACE FUNCTION eventloom._text_of_failure(tenant text, tenant_offset
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
-    IF NOT was_erased THEN
+    IF NOT was_erased AND eventloom._has_past(tenant) THEN
+        PERFORM FROM eventloom._stored_events(tenant, NULL, tenant_offset, tenant_offset) e
+        WHERE CASE WHEN eventloom._may_keep_copy(tenant) THEN NOT eventloom._is_erased(tenant, e.stream) END;
+    ELSIF NOT was_erased THEN
         PERFORM FROM eventloom.events e WHERE (e.tenant, e.tenant_offset) = (tenant, tenant_offset) AND e.data IS NOT NULL
         FOR SHARE SKIP LOCKED;
     END IF;
@@ -116,8 +119,7 @@ SELECT h.tenant, h.name, h.version, h.tenant_offset, h.stream, h.stream_version,
 FROM (SELECT * FROM eventloom.held_streams h WHERE (SELECT eventloom._view_scope()) IS NULL
       UNION ALL
       SELECT * FROM eventloom.held_streams h WHERE h.tenant = (SELECT eventloom._view_scope())) h
-LEFT JOIN LATERAL (SELECT e.event_id, e.type FROM eventloom.events e
-                   WHERE (e.tenant, e.tenant_offset) = (h.tenant, h.tenant_offset) LIMIT 1) e ON true
+LEFT JOIN eventloom._stored_events(h.tenant, NULL, h.tenant_offset, h.tenant_offset, 1) e ON true
 WHERE h.retry_at IS NULL;
 COMMENT ON VIEW eventloom.parked_events IS
     'The events that hold back their streams: in all tenants for administrators, in the scope and without the error for readers.';
@@ -132,8 +134,7 @@ FROM (SELECT c.tenant, c.name, c.version, CASE WHEN c.retry_at IS NULL THEN 'pau
       SELECT h.tenant, h.name, h.version, CASE WHEN h.retry_at IS NULL THEN 'parked' ELSE 'retrying' END,
              h.attempts, h.retry_at, h.failed_sqlstate, h.error, h.tenant_offset
       FROM eventloom.held_streams h WHERE h.attempts > 0) f
-LEFT JOIN LATERAL (SELECT * FROM eventloom.events e
-                   WHERE (e.tenant, e.tenant_offset) = (f.tenant, f.tenant_offset) LIMIT 1) e ON true
+LEFT JOIN eventloom._stored_events(f.tenant, NULL, f.tenant_offset, f.tenant_offset, 1) e ON true
 WHERE pg_has_role('eventloom_admin', 'USAGE') AND f.tenant = coalesce((SELECT eventloom._view_scope()), f.tenant)
   AND (SELECT t.state FROM eventloom.tenants t WHERE t.tenant = f.tenant) = ANY ('{active, suspended}');
 COMMENT ON VIEW eventloom.projection_failures IS 'For administrators: each event that a projection fails on, with the error''s text.';

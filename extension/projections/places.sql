@@ -50,11 +50,7 @@ BEGIN
     SELECT l.stream COLLATE "default", e.stream_version, e.tenant_offset,
            CASE e.stream_version WHEN l.stream_version THEN l.attempts ELSE 0 END, false
     FROM unnest(state.streams, state.versions, state.attempts) l (stream, stream_version, attempts),
-    LATERAL (SELECT e.stream_version, e.tenant_offset FROM eventloom.events e
-             WHERE (e.tenant, e.stream) = (tenant, l.stream) AND e.stream_version >= l.stream_version
-               AND (e.tenant_offset > state.passed
-                    OR coalesce(e.type = ANY (projection.types), true) AND (e.data IS NOT NULL OR NOT projection.skip_erased))
-             ORDER BY e.stream_version LIMIT 1) e
+    eventloom._stored_events(tenant, l.stream, l.stream_version, 9223372036854775807, 1, projection.types, projection.skip_erased) e
     WHERE e.tenant_offset <= state.passed AND eventloom._held_from(tenant, name, version, l.stream) IS NULL
     UNION ALL
     SELECT e.stream COLLATE "default", e.stream_version, e.tenant_offset, e.attempts - 1, true

@@ -29,6 +29,7 @@ typedef struct Rebuild
 	text *name;
 	int32 version;
 	text *only_tenant;
+	bool partial; /* it may go ahead where events have been removed */
 	List *tenants;
 	int tenants_done;
 	int64 events;
@@ -93,6 +94,15 @@ delete_rows(const Projection *projection, const text *tenant)
 	run_as_end(previous);
 }
 
+static void
+require_history(const Rebuild *rebuild, const text *tenant)
+{
+	static Statement check = {"SELECT eventloom._check_history($2, $3, $1, true)"};
+
+	if (!rebuild->partial)
+		privileged_value(&check, ARGUMENTS(PROGRESS_ARGUMENTS(tenant, rebuild)));
+}
+
 /* Returns the offset that this has reached: the head, for an inline projection. */
 static int64
 restart(const Rebuild *rebuild, const text *tenant)
@@ -113,10 +123,11 @@ restart(const Rebuild *rebuild, const text *tenant)
 	handler_lookup_as_owner(projection);
 	delete_rows(projection, tenant);
 	privileged_value(&replay, arguments);
+	require_history(rebuild, tenant);
 	return DatumGetInt64(privileged_value(&progress, arguments).value);
 }
 
-/* rebuild_projection(name, version, tenant) */
+/* rebuild_projection(name, version, tenant, partial) */
 Datum
 eventloom_rebuild_projection(PG_FUNCTION_ARGS)
 {
@@ -131,7 +142,9 @@ eventloom_rebuild_projection(PG_FUNCTION_ARGS)
 	rebuild.version = DatumGetInt32(call_required(fcinfo, 1, "version"));
 	if (call_has(fcinfo, 2))
 		rebuild.only_tenant = name_copy(call_name(fcinfo, 2, "tenant", MAX_TENANT_BYTES));
+	rebuild.partial = DatumGetBool(call_required(fcinfo, 3, "partial"));
 	query(&begin, keep_tenant, &rebuild);
+	require_history(&rebuild, rebuild.only_tenant);
 	query(&totals, keep_totals, &rebuild);
 	SPI_commit();
 

@@ -78,7 +78,7 @@ CREATE OR REPLACE FUNCTION eventloom._rebuild_totals(name text, version integer,
     FROM eventloom._progress_of(only_tenant) p WHERE (p.name, p.version) = ($1, $2)
 $$;
 
-CREATE OR REPLACE PROCEDURE eventloom.rebuild_projection(name text, version integer, tenant text DEFAULT NULL)
+CREATE OR REPLACE PROCEDURE eventloom.rebuild_projection(name text, version integer, tenant text DEFAULT NULL, partial boolean DEFAULT false)
     LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_rebuild_projection';
 COMMENT ON PROCEDURE eventloom.rebuild_projection IS
     'Clears a read model and builds it again from the log, in one tenant or in all, while appends go on.';

@@ -69,6 +69,7 @@ BEGIN
                      ELSE eventloom._build_inline(t.tenant, projection.name, projection.version) END
         FROM eventloom.tenants t, eventloom._head(t.tenant) head WHERE t.state = ANY (eventloom._states('write')) AND head > 0;
     END IF;
+    PERFORM eventloom._check_history(projection.name, projection.version, NULL, refuse => false) WHERE projection.continue_from IS NULL;
     RETURN true;
 END
 $$;

@@ -79,6 +79,10 @@ DECLARE
     start bigint;
 BEGIN
     PERFORM eventloom._take_checkpoint(tenant, name, version);
+
+    -- A step of expiry that is under way has gone by the old checkpoint.
+    PERFORM eventloom._lock_past(tenant) WHERE eventloom._has_past(tenant) AND (eventloom._projection(name, version)).mode <> 'inline';
+    PERFORM eventloom._check_history(name, version, tenant, refuse => false);
     start := eventloom._start_of(tenant, name, version);
     PERFORM eventloom._set_place(tenant, name, version, start, NULL);
     PERFORM eventloom._restart_projection('replay_projection', tenant, name, version, start);

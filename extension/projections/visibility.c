@@ -37,8 +37,9 @@ hides_events(Snapshot snapshot, const text *tenant, int64 head)
 {
 	EventReader *reader = event_reader_open(tenant, SnapshotSelf);
 	const Event *event = event_reader_at(reader, head);
-	bool hidden = event != NULL && !TransactionIdIsCurrentTransactionId(event->writer) &&
-				  XidInMVCCSnapshot(event->writer, snapshot);
+	bool hidden = event == NULL ? head > 0
+								: !TransactionIdIsCurrentTransactionId(event->writer) &&
+									  XidInMVCCSnapshot(event->writer, snapshot);
 
 	event_reader_close(reader);
 	if (!hidden)
@@ -46,7 +47,7 @@ hides_events(Snapshot snapshot, const text *tenant, int64 head)
 
 	/* The writer of a frozen row can be so old that it has wrapped around and looks new. */
 	reader = event_reader_open(tenant, snapshot);
-	hidden = event_reader_at(reader, head) == NULL;
+	hidden = event_reader_at(reader, head) == NULL && head > event_reader_removed_through(reader);
 	event_reader_close(reader);
 	return hidden;
 }

@@ -101,12 +101,24 @@ static bool
 has_events(Wait *wait)
 {
 	Snapshot snapshot = RegisterSnapshot(GetTransactionSnapshot());
-	TransactionId writer;
+	EventReader *reader = event_reader_open(wait->tenant, snapshot);
+	const Event *head = event_reader_head(reader);
+	TransactionId writer = head != NULL ? head->writer : InvalidTransactionId;
+	bool found;
 
-	wait->reached = event_reader_head_offset(wait->tenant, snapshot, &writer);
+	wait->reached = head != NULL ? head->tenant_offset : 0;
+	found = wait->reached > wait->offset;
+
+	/* A consumer that finds nothing to read would come straight back. */
+	if (found && wait->reached == event_reader_removed_through(reader))
+	{
+		event_reader_scan_log(reader, wait->offset + 1, wait->reached);
+		found = event_reader_next(reader) != NULL;
+	}
+	event_reader_close(reader);
 	UnregisterSnapshot(snapshot);
 	barrier_wait(writer);
-	return wait->reached > wait->offset;
+	return found;
 }
 
 int64

@@ -35,6 +35,8 @@
 
 PGDLLEXPORT void eventloom_worker_main(Datum database);
 
+WorkerChores worker_chores_hook;
+
 static volatile sig_atomic_t asked_to_leave;
 static bool needs_successor;
 
@@ -93,9 +95,15 @@ should_stay(bool woken)
 	bool stay;
 
 	turn_begin();
-	stay = turn_lock_extension() &&
-		   DatumGetBool(privileged_value(&needed, ARGUMENTS(BOOL_ARGUMENT(woken))).value) &&
-		   !database_is_wanted();
+	stay = turn_lock_extension();
+	if (stay)
+	{
+		bool has_chores = worker_chores_hook.are_needed(woken);
+
+		stay = (DatumGetBool(privileged_value(&needed, ARGUMENTS(BOOL_ARGUMENT(woken))).value) ||
+				has_chores) &&
+			   !database_is_wanted();
+	}
 	if (stay)
 		counters_attach();
 	turn_commit();
@@ -121,6 +129,12 @@ serve(WorkerKind kind)
 		}
 		pgstat_report_activity(STATE_RUNNING, "running projections");
 		next_time = runner_round();
+		if (kind != WORKER_FURTHER)
+		{
+			TimestampTz next_chore = worker_chores_hook.do_some();
+
+			next_time = Min(next_time, next_chore);
+		}
 		pgstat_report_stat(false);
 		pgstat_report_activity(STATE_IDLE, NULL);
 		if (asked_to_leave)

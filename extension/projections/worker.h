@@ -7,6 +7,7 @@
 
 #include <signal.h>
 
+#include "datatype/timestamp.h"
 #include "postmaster/bgworker.h"
 
 /* Asks a worker to leave after its current round. */
@@ -18,6 +19,15 @@ typedef enum WorkerKind
 	WORKER_WOKEN,	 /* its first, after a commit that did */
 	WORKER_FURTHER
 } WorkerKind;
+
+/* Other work for a database's first worker. */
+typedef struct WorkerChores
+{
+	bool (*are_needed)(bool woken); /* asked in a transaction, every second */
+	TimestampTz (*do_some)(void);	/* outside one; returns when there is more */
+} WorkerChores;
+
+extern WorkerChores worker_chores_hook;
 
 /* NULL if the server has no free slot. */
 extern BackgroundWorkerHandle *worker_start(Oid database, WorkerKind kind);

@@ -44,7 +44,7 @@ FROM (VALUES
     ('write', '{append, append_many, append_if, close_stream, save_snapshot, schedule_append, cancel_scheduled}'::name[]),
     ('checkpoint', '{save_checkpoint, release_claim, ack_events, nack_event}'),
     ('read', '{read_stream, read_log, read_query, read_append, stream_version, head_offset, list_streams, load_stream,
-               imported_offset, offset_at, checkpoint, wait_for_events, wait_for_projection,
+               imported_offset, offset_at, first_version, checkpoint, wait_for_events, wait_for_projection,
                _read_log_0_1, _read_query_0_1, _wait_for_events_0_1}'),
     ('claim', '{claim_tenant}'),
     ('group_claim', '{claim_events}'),

@@ -121,6 +121,54 @@ enum
 	UPCASTERS_COLUMNS
 };
 
+/* eventloom.log_starts */
+enum
+{
+	STARTS_TENANT,
+	STARTS_ARCHIVED_THROUGH,
+	STARTS_LAST_REMOVED,
+	STARTS_REMOVED_EVENTS,
+	STARTS_REMOVED_TYPES,
+	STARTS_COLUMNS
+};
+
+/* eventloom.removed_streams and eventloom.archived_streams, which begin alike */
+enum
+{
+	ENDS_TENANT,
+	ENDS_STREAM,
+	ENDS_STREAM_VERSION,
+	ENDS_TENANT_OFFSET,
+	ENDS_TYPE,
+	ENDS_RECORDED_AT,
+	REMOVED_EVENT_ID,
+	REMOVED_COLUMNS,
+	ARCHIVED_COLUMNS
+};
+
+/* eventloom.archive_segments */
+enum
+{
+	SEGMENTS_TENANT,
+	SEGMENTS_LAST_OFFSET,
+	SEGMENTS_FIRST_OFFSET,
+	SEGMENTS_EVENTS,
+	SEGMENTS_BYTES,
+	SEGMENTS_FORMAT,
+	SEGMENTS_CHECKSUM,
+	SEGMENTS_BODY,
+	SEGMENTS_COLUMNS
+};
+
+/* eventloom.archive_keys */
+enum
+{
+	KEYS_TENANT,
+	KEYS_BOUND,
+	KEYS_ENTRIES,
+	KEYS_COLUMNS
+};
+
 /* eventloom.audit */
 enum
 {

@@ -24,6 +24,11 @@ static const RegProcedure text_tests[] = {
 	[BTEqualStrategyNumber] = F_TEXTEQ,	   [BTGreaterEqualStrategyNumber] = F_TEXT_GE,
 	[BTGreaterStrategyNumber] = F_TEXT_GT,
 };
+static const RegProcedure bytea_tests[] = {
+	[BTLessStrategyNumber] = F_BYTEALT,
+	[BTGreaterEqualStrategyNumber] = F_BYTEAGE,
+	[BTGreaterStrategyNumber] = F_BYTEAGT,
+};
 static const RegProcedure int8_tests[] = {
 	[BTLessStrategyNumber] = F_INT8LT,	  [BTLessEqualStrategyNumber] = F_INT8LE,
 	[BTEqualStrategyNumber] = F_INT8EQ,	  [BTGreaterEqualStrategyNumber] = F_INT8GE,
@@ -88,6 +93,12 @@ void
 cursor_where_number(Cursor *cursor, int column, StrategyNumber test, int64 value)
 {
 	add_key(cursor, column, test, int8_tests[test], Int64GetDatum(value));
+}
+
+void
+cursor_where_bytes(Cursor *cursor, int column, StrategyNumber test, const bytea *value)
+{
+	add_key(cursor, column, test, bytea_tests[test], PointerGetDatum(value));
 }
 
 void
@@ -176,6 +187,19 @@ cursor_last(Cursor *cursor)
 
 	return result == LAST_ENTRY_UNSURE ? cursor_next(cursor, BackwardScanDirection)
 									   : result == LAST_ENTRY_FOUND;
+}
+
+Datum
+cursor_required(const Cursor *cursor, int column)
+{
+	bool null;
+	Datum value = cursor_value(cursor, column, &null);
+
+	if (unlikely(null))
+		ereport(ERROR, (errcode(ERRCODE_NOT_NULL_VIOLATION),
+						errmsg("column %d of a row of eventloom.%s is NULL", column + 1,
+							   RelationGetRelationName(cursor->table))));
+	return value;
 }
 
 void

@@ -16,7 +16,9 @@
 
 #define MAX_CURSOR_KEYS 4
 
-typedef struct Cursor
+typedef struct Cursor Cursor;
+
+struct Cursor
 {
 	Relation table;
 	const TableLayout *layout;
@@ -33,7 +35,11 @@ typedef struct Cursor
 	/* Options of one search, to be set after its conditions. */
 	bool visits_dead;	/* entries that are marked dead too, so that no step goes far */
 	bool reads_numbers; /* for cursor_entry_number */
-} Cursor;
+
+	/* For series.h: the highest number of the search's series that has left the table. */
+	int64 (*floor)(void *owner, const Cursor *cursor);
+	void *owner;
+};
 
 /* The table stays the caller's to close. */
 extern void cursor_open(Cursor *cursor, Relation table, StoreIndex index, Snapshot snapshot);
@@ -47,6 +53,7 @@ extern void cursor_close(Cursor *cursor);
 extern void cursor_restart(Cursor *cursor);
 extern void cursor_where_name(Cursor *cursor, int column, StrategyNumber test, const text *value);
 extern void cursor_where_number(Cursor *cursor, int column, StrategyNumber test, int64 value);
+extern void cursor_where_bytes(Cursor *cursor, int column, StrategyNumber test, const bytea *value);
 extern bool cursor_next(Cursor *cursor, ScanDirection direction);
 
 /* Starts a search with the same names, for an inclusive range of numbers. */
@@ -77,6 +84,9 @@ cursor_value(const Cursor *cursor, int column, bool *null)
 {
 	return slot_getattr(cursor->row, cursor->layout->attributes[column], null);
 }
+
+/* The same for one that cannot be NULL. */
+extern Datum cursor_required(const Cursor *cursor, int column);
 
 /* All of its columns, in that order. */
 extern void cursor_values(const Cursor *cursor, Datum *values, bool *nulls);

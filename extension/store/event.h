@@ -19,7 +19,8 @@
 #define EVENT_TYPE_REDACTED "$redacted"
 #define REDACTIONS_STREAM "$redactions"
 
-/* Never stored: how load_stream returns a snapshot. */
+/* Never stored: how load_stream returns a snapshot, and the place of removed events. */
+#define EVENT_TYPE_TRUNCATED "$truncated"
 #define EVENT_TYPE_SNAPSHOT "$snapshot"
 
 typedef struct Event

@@ -8,6 +8,9 @@
  * An append sees the latest commits, whatever its snapshot. So a snapshot may show
  * a transaction's own events but not those just before them. Such events are
  * withheld: a read of the log or of a stream ends before what it cannot see.
+ *
+ * The archive has the start of the log, and so of each stream. The tenant's past is opened
+ * only when the table fails to give the number that is wanted.
  */
 #include "postgres.h"
 
@@ -20,6 +23,7 @@
 
 #include "base/name.h"
 #include "store/event_reader.h"
+#include "store/past_scan.h"
 #include "store/series.h"
 
 PG_FUNCTION_INFO_V1(eventloom_head);
@@ -52,6 +56,10 @@ typedef struct Scan
 	int64 previous; /* the last number returned */
 	int misses;
 	Gap gap;
+	bool knows_past;   /* or needs none */
+	bool is_exhausted; /* in the table */
+	bool in_archive;
+	PastScan archived;
 } Scan;
 
 /* The look-ups by offset. */
@@ -69,7 +77,11 @@ struct EventReader
 	const text *tenant;
 	Snapshot snapshot;
 	Relation events;
-	Relation tags; /* opened at first use, as are the cursors */
+	Relation tags; /* opened at first use, as are the next four */
+	Relation starts;
+	bool knows_past;
+	Past *past; /* NULL if the tenant has none */
+	KeyWalk *stream_keys;
 	Cursor *cursors[INDEX_COUNT];
 	Scan scan;
 	Walk walk;
@@ -101,11 +113,80 @@ event_reader_close(EventReader *reader)
 			cursor_close(reader->cursors[i]);
 			pfree(reader->cursors[i]);
 		}
+	if (reader->past != NULL)
+		past_close(reader->past);
+	if (reader->stream_keys != NULL)
+		pfree(reader->stream_keys);
+	if (reader->starts != NULL)
+		table_close(reader->starts, NoLock);
 	if (reader->tags != NULL)
 		table_close(reader->tags, NoLock);
 	table_close(reader->events, NoLock);
 	MemoryContextDelete(reader->event_memory);
 	pfree(reader);
+}
+
+static Past *
+past_of(EventReader *reader)
+{
+	if (!reader->knows_past)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(reader->memory);
+
+		if (reader->starts == NULL)
+			reader->starts = past_open_starts();
+		reader->past = past_open(reader->starts, reader->tenant, reader->snapshot);
+		reader->knows_past = true;
+		MemoryContextSwitchTo(caller);
+	}
+	return reader->past;
+}
+
+static int64
+archived_through(EventReader *reader)
+{
+	return past_of(reader) != NULL ? past_start(reader->past)->archived_through : 0;
+}
+
+int64
+event_reader_removed_through(EventReader *reader)
+{
+	return past_of(reader) != NULL ? past_start(reader->past)->last_removed : 0;
+}
+
+const Event *
+event_reader_last_removed(EventReader *reader, const text *stream)
+{
+	return past_of(reader) != NULL ? past_last_removed(reader->past, stream) : NULL;
+}
+
+static const Event *
+last_of_past(EventReader *reader, const text *stream)
+{
+	const Event *last = past_of(reader) != NULL ? past_last_archived(reader->past, stream) : NULL;
+
+	return last != NULL ? last : event_reader_last_removed(reader, stream);
+}
+
+/* NULL for a search in the log. */
+static const text *
+stream_of(const Cursor *cursor)
+{
+	return cursor->which == INDEX_EVENTS_BY_STREAM
+			   ? (const text *) DatumGetPointer(cursor->keys[1].sk_argument)
+			   : NULL;
+}
+
+static int64
+floor_of(void *owner, const Cursor *cursor)
+{
+	EventReader *reader = owner;
+	const Event *last;
+
+	if (stream_of(cursor) == NULL)
+		return Max(archived_through(reader), event_reader_removed_through(reader));
+	last = last_of_past(reader, stream_of(cursor));
+	return last != NULL ? last->stream_version : 0;
 }
 
 static Cursor *
@@ -122,6 +203,8 @@ open_cursor(EventReader *reader, StoreIndex index)
 		cursor = palloc(sizeof(Cursor));
 		cursor_open(cursor, index == INDEX_EVENT_TAGS ? reader->tags : reader->events, index,
 					reader->snapshot);
+		cursor->floor = floor_of;
+		cursor->owner = reader;
 		reader->cursors[index] = cursor;
 		MemoryContextSwitchTo(caller);
 	}
@@ -148,9 +231,10 @@ event_reader_open_indexes(EventReader *reader)
 	(void) open_cursor(reader, INDEX_EVENTS_BY_OFFSET);
 	(void) open_cursor(reader, INDEX_EVENTS_BY_STREAM);
 	(void) open_cursor(reader, INDEX_EVENTS_BY_APPEND_ID);
+	reader->starts = past_open_starts();
 }
 
-/* Every event that is read comes through here. */
+/* Every event that is read from the table comes through here. */
 static const Event *
 current_event(EventReader *reader, Cursor *cursor, bool found)
 {
@@ -182,11 +266,27 @@ event_number(const Event *event, int column)
 	return column == EVENTS_TENANT_OFFSET ? event->tenant_offset : event->stream_version;
 }
 
+/* What the snapshot misses may have been archived or removed since. */
+static int64
+latest_floor(const EventReader *reader, const Cursor *cursor)
+{
+	EventReader *latest;
+	int64 floor;
+
+	if (!IsMVCCSnapshot(reader->snapshot))
+		return 0;
+	latest = event_reader_open(reader->tenant, SnapshotSelf);
+	floor = floor_of(latest, cursor);
+	event_reader_close(latest);
+	return floor;
+}
+
 static bool
 follows_gap(Gap *gap, const Cursor *cursor, int column, const Event *event)
 {
 	if (!gap->known && TransactionIdIsCurrentTransactionId(event->writer))
-		*gap = (Gap){true, series_hidden(cursor, column, event_number(event, column))};
+		*gap = (Gap){true, series_hidden(cursor, column, event_number(event, column),
+										 latest_floor(cursor->owner, cursor))};
 	return gap->known && event_number(event, column) > gap->last_hidden;
 }
 
@@ -205,7 +305,14 @@ last_of_series(EventReader *reader, Cursor *cursor, int column)
 const Event *
 event_reader_head(EventReader *reader)
 {
-	return last_of_series(reader, search(reader, INDEX_EVENTS_BY_OFFSET), EVENTS_TENANT_OFFSET);
+	Cursor *cursor = search(reader, INDEX_EVENTS_BY_OFFSET);
+	const Event *last = last_of_series(reader, cursor, EVENTS_TENANT_OFFSET);
+	int64 floor = floor_of(reader, cursor);
+
+	if (floor <= (last != NULL ? last->tenant_offset : 0))
+		return last;
+	reader->event = (Event){.tenant_offset = floor, .writer = past_start(reader->past)->writer};
+	return &reader->event;
 }
 
 int64
@@ -233,9 +340,22 @@ const Event *
 event_reader_last_of_stream(EventReader *reader, const text *stream)
 {
 	Cursor *cursor = search(reader, INDEX_EVENTS_BY_STREAM);
+	const Event *last;
 
 	cursor_where_name(cursor, EVENTS_STREAM, BTEqualStrategyNumber, stream);
-	return last_of_series(reader, cursor, EVENTS_STREAM_VERSION);
+	last = last_of_series(reader, cursor, EVENTS_STREAM_VERSION);
+	return last != NULL ? last : last_of_past(reader, stream);
+}
+
+bool
+event_reader_is_erased(const text *tenant, const text *stream)
+{
+	EventReader *reader = event_reader_open(tenant, SnapshotSelf);
+	const Event *last = event_reader_last_of_stream(reader, stream);
+	bool erased = last != NULL && name_is(last->type, EVENT_TYPE_ERASED);
+
+	event_reader_close(reader);
+	return erased;
 }
 
 static bool
@@ -253,8 +373,8 @@ walk_to(Walk *walk, Cursor *cursor, int64 offset)
 	return walk->entry == offset;
 }
 
-const Event *
-event_reader_at(EventReader *reader, int64 tenant_offset)
+static const Event *
+in_table_at(EventReader *reader, int64 tenant_offset)
 {
 	Walk *walk = &reader->walk;
 	Cursor *cursor = reader->cursors[INDEX_EVENTS_BY_OFFSET];
@@ -281,28 +401,54 @@ event_reader_at(EventReader *reader, int64 tenant_offset)
 }
 
 const Event *
+event_reader_at(EventReader *reader, int64 tenant_offset)
+{
+	const Event *event = NULL;
+
+	if (reader->past == NULL || tenant_offset > archived_through(reader))
+		event = in_table_at(reader, tenant_offset);
+	if (event != NULL || tenant_offset < 1 || tenant_offset > archived_through(reader))
+		return event;
+	event = past_seek(reader->past, tenant_offset, false);
+	return event != NULL && event->tenant_offset == tenant_offset ? event : NULL;
+}
+
+const Event *
 event_reader_first_of_append(EventReader *reader, const text *append_id)
 {
 	Cursor *cursor = search(reader, INDEX_EVENTS_BY_APPEND_ID);
 
 	cursor_where_name(cursor, EVENTS_APPEND_ID, BTEqualStrategyNumber, append_id);
-	return current_event(reader, cursor, cursor_last(cursor));
+	if (cursor_last(cursor))
+		return current_event(reader, cursor, true);
+	return past_of(reader) != NULL ? past_first_of_append(reader->past, reader->tenant, append_id)
+								   : NULL;
 }
 
-const Event *
+text *
 event_reader_stream_after(EventReader *reader, const text *name, bool inclusive)
 {
 	Cursor *cursor = search(reader, INDEX_EVENTS_BY_STREAM);
+	text *other = past_of(reader) != NULL ? past_stream_after(reader->past, name, inclusive) : NULL;
+	const Event *first;
 
+	/* Beyond the other name there may be no end of entries that archiving has left dead. */
 	cursor_where_name(cursor, EVENTS_STREAM,
 					  inclusive ? BTGreaterEqualStrategyNumber : BTGreaterStrategyNumber, name);
-	return current_event(reader, cursor, cursor_next(cursor, ForwardScanDirection));
+	if (other != NULL)
+		cursor_where_name(cursor, EVENTS_STREAM, BTLessStrategyNumber, other);
+	first = current_event(reader, cursor, cursor_next(cursor, ForwardScanDirection));
+	if (first == NULL)
+		return other;
+	if (other != NULL)
+		pfree(other);
+	return name_copy(first->stream);
 }
 
 static void
 begin_scan(Scan *scan, Cursor *cursor, int column, int64 from, int64 to, ScanDirection direction)
 {
-	*scan = (Scan){cursor, column, direction, from, to};
+	*scan = (Scan){cursor, column, direction, Max(from, 1), to};
 	cursor_between(cursor, column, from, to);
 	cursor->visits_dead = true;
 }
@@ -344,23 +490,57 @@ event_reader_scan_stream(EventReader *reader, const text *stream, int64 from_ver
 			   backward ? BackwardScanDirection : ForwardScanDirection);
 }
 
-const Event *
-event_reader_next(EventReader *reader)
+/* Divides what is left of the scan between the table and the archive. */
+static void
+divide_scan(EventReader *reader, Scan *scan)
 {
-	Scan *scan = &reader->scan;
+	const text *stream = stream_of(scan->cursor);
+	bool backward = scan->direction == BackwardScanDirection;
+	const Event *last;
+	int64 archived;
+	int64 floor;
 
+	scan->knows_past = true;
+	last =
+		stream != NULL && past_of(reader) != NULL ? past_last_archived(reader->past, stream) : NULL;
+	archived = stream == NULL ? archived_through(reader) : last != NULL ? last->stream_version : 0;
+	floor = stream == NULL || last != NULL ? archived : floor_of(reader, scan->cursor);
+	if (archived >= scan->from)
+	{
+		if (stream != NULL && reader->stream_keys == NULL)
+			reader->stream_keys = MemoryContextAlloc(reader->memory, sizeof(KeyWalk));
+		scan->archived =
+			(PastScan){reader->past,	   stream, scan->from, Min(scan->to, archived), backward,
+					   reader->stream_keys};
+		past_scan_begin(&scan->archived, reader->tenant);
+		scan->in_archive = !backward;
+	}
+	scan->from = Max(scan->from, floor + 1);
+	shorten_scan(scan, scan->to);
+	scan->cursor->visits_dead = true;
+}
+
+/* It also gives NULL at the first sign that events before the table's may be wanted. */
+static const Event *
+next_in_table(EventReader *reader, Scan *scan)
+{
 	while (cursor_next_entry(scan->cursor, scan->direction))
 	{
 		const Event *event = current_event(reader, scan->cursor, cursor_fetch(scan->cursor));
-		int64 number;
+		int64 number = event != NULL ? event_number(event, scan->column) : 0;
 
+		if (unlikely(!scan->knows_past))
+		{
+			scan->knows_past = number == scan->from;
+			if (!scan->knows_past && (event == NULL || scan->direction == ForwardScanDirection))
+				return NULL;
+		}
 		if (unlikely(event == NULL))
 		{
 			if (scan->misses < MAX_MISSES && ++scan->misses == MAX_MISSES)
 				shorten_scan(scan, series_bound(scan->cursor, scan->column));
 			continue;
 		}
-		number = event_number(event, scan->column);
 		if (likely(number == scan->previous + 1) ||
 			!follows_gap(&scan->gap, scan->cursor, scan->column, event))
 		{
@@ -369,24 +549,68 @@ event_reader_next(EventReader *reader)
 		}
 		shorten_scan(scan, scan->gap.last_hidden);
 	}
+	scan->is_exhausted = true;
 	return NULL;
+}
+
+const Event *
+event_reader_next(EventReader *reader)
+{
+	Scan *scan = &reader->scan;
+
+	for (;;)
+	{
+		const Event *event = scan->in_archive	  ? past_scan_next(&scan->archived)
+							 : scan->is_exhausted ? NULL
+												  : next_in_table(reader, scan);
+
+		if (likely(event != NULL))
+			return event;
+		if (!scan->knows_past)
+			divide_scan(reader, scan);
+		else if (scan->in_archive && scan->direction == ForwardScanDirection)
+			scan->in_archive = false;
+		else if (!scan->in_archive && scan->archived.backward)
+			scan->in_archive = true;
+		else
+			return NULL;
+	}
+}
+
+static int
+tagged_in_table(EventReader *reader, const text *tag, int64 from_offset, int64 to_offset,
+				bool backward, int64 *offsets, int capacity)
+{
+	Cursor *cursor;
+	int count = 0;
+
+	if (capacity == 0 || from_offset > to_offset)
+		return 0;
+	cursor = search(reader, INDEX_EVENT_TAGS);
+	cursor_where_name(cursor, TAGS_TAG, BTEqualStrategyNumber, tag);
+	cursor_between(cursor, TAGS_TENANT_OFFSET, from_offset, to_offset);
+	cursor->visits_dead = cursor->reads_numbers = true;
+	while (count < capacity &&
+		   cursor_next_entry(cursor, backward ? BackwardScanDirection : ForwardScanDirection))
+		offsets[count++] = cursor_entry_number(cursor);
+	return count;
 }
 
 int
 event_reader_tagged(EventReader *reader, const text *tag, int64 from_offset, bool backward,
 					int64 *offsets, int capacity)
 {
-	Cursor *cursor = search(reader, INDEX_EVENT_TAGS);
+	int64 archived = archived_through(reader);
 	int count = 0;
 
-	cursor_where_name(cursor, TAGS_TAG, BTEqualStrategyNumber, tag);
-	cursor_where_number(cursor, TAGS_TENANT_OFFSET,
-						backward ? BTLessEqualStrategyNumber : BTGreaterEqualStrategyNumber,
-						from_offset);
-	cursor->visits_dead = cursor->reads_numbers = true;
-	while (count < capacity &&
-		   cursor_next_entry(cursor, backward ? BackwardScanDirection : ForwardScanDirection))
-		offsets[count++] = cursor_entry_number(cursor);
+	if (backward)
+		count = tagged_in_table(reader, tag, archived + 1, from_offset, true, offsets, capacity);
+	if (archived > 0 && count < capacity && (backward || from_offset <= archived))
+		count += past_tagged(reader->past, reader->tenant, tag, from_offset, backward,
+							 offsets + count, capacity - count);
+	if (!backward)
+		count += tagged_in_table(reader, tag, Max(from_offset, archived + 1), PG_INT64_MAX, false,
+								 offsets + count, capacity - count);
 	return count;
 }
 

@@ -2,7 +2,8 @@
  * event_reader.h
  *		Look-ups and scans in one tenant's events.
  *
- * All C code gets its events here, so where they are kept is this file's secret.
+ * All C code gets its events here, so where they are kept is this file's secret:
+ * in the table, or in the archive. Removed events are passed over.
  * No privilege, scope or barrier is applied here. An event that is returned is
  * valid until the next call on the same reader that returns an event.
  */
@@ -26,10 +27,22 @@ extern void event_reader_close(EventReader *reader);
 extern void event_reader_open_indexes(EventReader *reader);
 
 /* Single events; NULL if there is none. */
-extern const Event *event_reader_head(EventReader *reader);
 extern const Event *event_reader_at(EventReader *reader, int64 tenant_offset);
 extern const Event *event_reader_first_of_append(EventReader *reader, const text *append_id);
+
+/*
+ * These three count removed events too, so they may have no contents. Of the head, only
+ * the offset and the writer are sure. Of a stream's end, the type only if it is a mark.
+ */
+extern const Event *event_reader_head(EventReader *reader);
 extern const Event *event_reader_last_of_stream(EventReader *reader, const text *stream);
+extern const Event *event_reader_last_removed(EventReader *reader, const text *stream);
+
+/* An offset up to this one that has no event has been removed. */
+extern int64 event_reader_removed_through(EventReader *reader);
+
+/* By the latest commits. */
+extern bool event_reader_is_erased(const text *tenant, const text *stream);
 
 /* The offset of the tenant's last event, or 0, for a caller without a reader. */
 extern int64 event_reader_head_offset(const text *tenant, Snapshot snapshot, TransactionId *writer);
@@ -37,9 +50,8 @@ extern int64 event_reader_head_offset(const text *tenant, Snapshot snapshot, Tra
 /* An offset beyond which the reader sees nothing; often just the largest bigint. */
 extern int64 event_reader_log_bound(EventReader *reader);
 
-/* The first event of the first stream whose name follows, or if inclusive equals, `name`. */
-extern const Event *event_reader_stream_after(EventReader *reader, const text *name,
-											  bool inclusive);
+/* A copy of the first stream's name that follows, or if inclusive equals, `name`; or NULL. */
+extern text *event_reader_stream_after(EventReader *reader, const text *name, bool inclusive);
 
 /* Scans, with inclusive bounds; event_reader_next continues the last one started. */
 extern void event_reader_scan_log(EventReader *reader, int64 from_offset, int64 to_offset);

@@ -6,11 +6,13 @@
 -- key:         the primary key.
 -- deleted:     whether a tenant's rows go when it is deleted. They go in the order of `position`.
 -- record_kind: what a row is called in an export or a move. NULL for a table that is derived, or stays behind.
+--              The archive is exported as events.
 -- hidden:      readers see it only through views, if at all: it has error texts, or only makes sense to our code.
 CREATE OR REPLACE VIEW eventloom._tables WITH (security_invoker) AS
 SELECT ('eventloom.' || t.name)::regclass AS relation, t.name::name COLLATE "C" AS name, t.kind, t.key, t.deleted, t.record_kind,
        row_number() OVER () AS position,
-       t.name IN ('timers', 'failures', 'held_streams', 'group_states', 'group_claims', 'starts') AS hidden
+       t.name IN ('timers', 'failures', 'held_streams', 'group_states', 'group_claims', 'starts', 'tenant_rules',
+                  'archive_keys', 'archived_streams') AS hidden
 FROM (VALUES
     ('snapshots',           'scoped',         '(tenant, stream, schema_version)', true,  'snapshot'),
     ('checkpoints',         'scoped',         '(tenant, name, version)',          true,  'checkpoint'),
@@ -21,6 +23,12 @@ FROM (VALUES
     ('held_streams',        'scoped',         '(tenant, name, version, stream)',  true,  'held_stream'),
     ('timers',              'scoped',         '(tenant, key)',                    true,  'timer'),
     ('imported_positions',  'scoped',         '(tenant, first_position)',         true,  'positions'),
+    ('tenant_rules',        'scoped',         '(tenant, action, stream_prefix)',  true,  NULL),
+    ('archive_keys',        'scoped',         '(tenant, bound)',                  true,  NULL),
+    ('archive_segments',    'events',         '(tenant, last_offset)',            true,  NULL),
+    ('archived_streams',    'scoped',         '(tenant, stream)',                 true,  NULL),
+    ('removed_streams',     'scoped',         '(tenant, stream)',                 true,  'removed_stream'),
+    ('log_starts',          'scoped',         '(tenant)',                         true,  'log_start'),
     ('event_tags',          'events',         '(tenant, tag, tenant_offset)',     true,  NULL),
     ('events',              'events',         '(tenant, tenant_offset)',          true,  'event'),
     ('tenants',             'administrative', '(tenant)',                         false, NULL),
@@ -38,6 +46,7 @@ FROM (VALUES
     ('defined_types',       'shared',         '(type)',                           false, NULL),
     ('types_required',      'shared',         '(singleton)',                      false, NULL),
     ('upcasters',           'shared',         '(from_type)',                      false, NULL),
+    ('default_rules',       'shared',         '(action, stream_prefix)',          false, NULL),
     ('timer_homes',         'shared',         NULL,                               false, NULL),
     ('widened_identities',  'shared',         '(relation)',                       false, NULL),
     ('migrations',          'shared',         '(name)',                           false, NULL)

@@ -66,6 +66,7 @@ typedef struct Search
 {
 	Cursor probe;
 	int column;
+	int64 floor;
 	Memo low;
 	int64 high;
 	bool ran_out; /* the last probe reached the end of its entries */
@@ -85,6 +86,12 @@ memo_for(const Cursor *cursor)
 }
 
 static int64
+floor_of(const Cursor *cursor)
+{
+	return cursor->floor(cursor->owner, cursor);
+}
+
+static int64
 short_tail(const Cursor *cursor)
 {
 	return cursor_is_serializable(cursor) ? SHORT_SERIALIZABLE_TAIL : SHORT_TAIL;
@@ -101,10 +108,10 @@ open_beside(Cursor *other, const Cursor *cursor, Snapshot snapshot)
 
 /* Starts a search that visits every entry of a range of numbers. */
 static void
-visit(Cursor *cursor, int column, int64 from, int64 to)
+visit(Search *search, int64 from, int64 to)
 {
-	cursor_between(cursor, column, from, to);
-	cursor->visits_dead = cursor->reads_numbers = true;
+	cursor_between(&search->probe, search->column, Max(from, search->floor + 1), to);
+	search->probe.visits_dead = search->probe.reads_numbers = true;
 }
 
 static Use
@@ -178,7 +185,7 @@ follow(Search *search, int64 from, int wanted)
 static bool
 probe_at(Search *search, int64 number)
 {
-	visit(&search->probe, search->column, number, search->high - 1);
+	visit(search, number, search->high - 1);
 	return follow(search, number, 1);
 }
 
@@ -188,7 +195,7 @@ start_from(Search *search, const Memo *memo)
 {
 	Cursor *probe = &search->probe;
 
-	visit(probe, search->column, memo->number, SERIES_UNBOUNDED);
+	visit(search, memo->number, SERIES_UNBOUNDED);
 	while (cursor_next_entry(probe, ForwardScanDirection) &&
 		   cursor_entry_number(probe) == memo->number)
 		if (entry_use(probe) == USE_TAKEN && cursor_row_writer(probe) == memo->writer &&
@@ -209,7 +216,8 @@ scan_back(Search *search)
 {
 	Cursor *probe = &search->probe;
 
-	cursor_between(probe, search->column, search->low.number + 1, search->high - 1);
+	cursor_between(probe, search->column, Max(search->low.number, search->floor) + 1,
+				   search->high - 1);
 	probe->reads_numbers = true;
 	while (cursor_next_entry(probe, BackwardScanDirection))
 		if (entry_use(probe) == USE_TAKEN)
@@ -245,7 +253,7 @@ long_tail_end(Search *search, int64 short_length)
 {
 	int64 last;
 
-	visit(&search->probe, search->column, 0, SERIES_UNBOUNDED);
+	visit(search, 0, SERIES_UNBOUNDED);
 	if (!cursor_next_entry(&search->probe, BackwardScanDirection))
 		return 0;
 	last = cursor_entry_number(&search->probe);
@@ -284,7 +292,7 @@ find_end_by_memo(const Cursor *cursor, int column, Memo *end)
 
 	if (memo == NULL || memo->last_entry - memo->number <= short_tail(cursor))
 		return false;
-	search = (Search){.column = column, .high = SERIES_UNBOUNDED};
+	search = (Search){.column = column, .floor = floor_of(cursor), .high = SERIES_UNBOUNDED};
 	lock_tail(cursor);
 	open_beside(&search.probe, cursor, SnapshotAny);
 	usable = start_from(&search, memo);
@@ -300,7 +308,7 @@ find_end_by_memo(const Cursor *cursor, int column, Memo *end)
 static bool
 find_end_by_bisection(const Cursor *cursor, int column, Memo *end)
 {
-	Search search = {.column = column, .high = SERIES_UNBOUNDED};
+	Search search = {.column = column, .floor = floor_of(cursor), .high = SERIES_UNBOUNDED};
 	int64 last_entry;
 
 	open_beside(&search.probe, cursor, SnapshotAny);
@@ -324,14 +332,14 @@ series_bound(Cursor *cursor, int column)
 	Memo end;
 
 	return find_end_by_memo(cursor, column, &end) || find_end_by_bisection(cursor, column, &end)
-			   ? end.number
+			   ? Max(end.number, floor_of(cursor))
 			   : SERIES_UNBOUNDED;
 }
 
 static bool
 last_up_to(Cursor *cursor, int column, int64 number)
 {
-	cursor_between(cursor, column, 0, number);
+	cursor_between(cursor, column, floor_of(cursor) + 1, number);
 	return cursor_next(cursor, BackwardScanDirection);
 }
 
@@ -362,7 +370,7 @@ series_last(Cursor *cursor, int column)
 	if (result != LAST_ENTRY_UNSURE)
 		return result == LAST_ENTRY_FOUND;
 
-	cursor_between(cursor, column, 0, SERIES_UNBOUNDED);
+	cursor_between(cursor, column, floor_of(cursor) + 1, SERIES_UNBOUNDED);
 	cursor->visits_dead = true;
 	for (int i = 0; i < LAST_ENTRIES; i++)
 	{
@@ -382,9 +390,9 @@ series_last(Cursor *cursor, int column)
  * last of their rows sees them all.
  */
 int64
-series_hidden(const Cursor *cursor, int column, int64 own)
+series_hidden(const Cursor *cursor, int column, int64 own, int64 latest_floor)
 {
-	int64 theirs = 0;
+	int64 theirs = Min(latest_floor, own - 1);
 	int64 step = 1;
 	bool hidden;
 	Cursor other;
@@ -409,7 +417,7 @@ series_hidden(const Cursor *cursor, int column, int64 own)
 			own = number;
 	}
 	cursor_close(&other);
-	if (theirs == 0)
+	if (theirs <= floor_of(cursor))
 		return SERIES_UNBOUNDED;
 
 	open_beside(&other, cursor, cursor->snapshot);

@@ -7,7 +7,6 @@
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
-#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
 #include "base/name.h"
@@ -24,17 +23,6 @@ PG_FUNCTION_INFO_V1(eventloom_schedule_append);
 PG_FUNCTION_INFO_V1(eventloom_cancel_scheduled);
 
 bool schedule_is_frozen;
-
-static bool
-is_erased(const text *tenant, const text *stream)
-{
-	EventReader *reader = event_reader_open(tenant, SnapshotSelf);
-	const Event *last = event_reader_last_of_stream(reader, stream);
-	bool erased = last != NULL && name_is(last->type, EVENT_TYPE_ERASED);
-
-	event_reader_close(reader);
-	return erased;
-}
 
 /* A timer that the snapshot cannot see would stay, though the caller is told that there is none. */
 static bool
@@ -88,7 +76,7 @@ eventloom_schedule_append(PG_FUNCTION_ARGS)
 	posts_add(AGENDA_TIMERS, tenant, true);
 
 	/* It would lapse, and until then keep events for a stream that must have none. */
-	if (is_erased(tenant, stream))
+	if (event_reader_is_erased(tenant, stream))
 	{
 		(void) cancel(tenant, key);
 		PG_RETURN_VOID();

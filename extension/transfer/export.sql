@@ -5,6 +5,8 @@ CREATE OR REPLACE FUNCTION eventloom._export_header(tenant text, least_format in
     SELECT jsonb_build_object('kind', 'header', 'tenant', tenant, 'exported_at', now(),
                               'format', greatest(least_format, eventloom._least_format(tenant)))
            || CASE WHEN r IS NULL THEN '{}' ELSE jsonb_build_object('redactions', r) END
+           || coalesce((SELECT jsonb_build_object('removed_events', s.removed_events) FROM eventloom.log_starts s
+                        WHERE s.tenant = $1 AND s.removed_events > 0), '{}')
     FROM eventloom._redactions_of(tenant) r
 $$;
 

@@ -7,9 +7,10 @@ SELECT e.tenant, e.tenant_offset,
        jsonb_build_object('kind', 'event', 'tenant_offset', e.tenant_offset, 'stream', e.stream,
            'stream_version', e.stream_version, 'event_id', e.event_id, 'type', e.type, 'metadata', e.metadata,
            'tags', e.tags, 'append_id', e.append_id, 'append_position', e.append_position, 'recorded_at', e.recorded_at,
-           CASE WHEN e.data IS NULL THEN 'erased' ELSE 'data' END, coalesce(e.data, 'true')) AS record
-FROM eventloom.events e
-WHERE eventloom._durable(e.xmin);
+           CASE WHEN e.data IS NULL THEN 'erased' ELSE 'data' END, coalesce(e.data, 'true')) AS record,
+       e.archived, e.segment
+FROM eventloom._all_events e
+WHERE eventloom._durable(e.writer);
 
 CREATE OR REPLACE VIEW eventloom._snapshot_records WITH (security_invoker) AS
 SELECT s.tenant, s.stream, to_jsonb(s) - 'tenant' || '{"kind": "snapshot"}' AS record FROM eventloom.snapshots s;
@@ -41,7 +42,7 @@ BEGIN
     IF eventloom._redactions_of(tenant) IS NOT NULL THEN
         RETURN 2;
     END IF;
-    FOR relation IN SELECT t.relation FROM eventloom._tables t WHERE NOT eventloom._is_first_kind(t.record_kind) LOOP
+    FOR relation IN SELECT t.relation FROM eventloom._tables t WHERE NOT eventloom._is_first_kind(t.record_kind) AND t.name <> 'log_starts' LOOP
         EXECUTE format('SELECT EXISTS (SELECT FROM %s WHERE tenant = $1)', relation) INTO has_rows USING tenant;
         EXIT WHEN has_rows;
     END LOOP;
@@ -53,7 +54,10 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._record_query(kind text) RETURNS text
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT CASE t.record_kind
-        WHEN 'event' THEN 'SELECT record FROM eventloom._event_records WHERE tenant = $1 ORDER BY tenant_offset'
+        WHEN 'event' THEN '(SELECT record FROM eventloom._event_records WHERE tenant = $1 AND archived ORDER BY segment) UNION ALL
+                           (SELECT record FROM eventloom._event_records WHERE tenant = $1 AND NOT archived ORDER BY tenant_offset)'
+        WHEN 'log_start' THEN $query$SELECT to_jsonb(t) - 'tenant' || '{"kind": "log_start", "archived_through": 0}'
+                                     FROM eventloom.log_starts t WHERE tenant = $1 AND removed_events > 0$query$
         WHEN 'positions' THEN 'SELECT record FROM eventloom._position_records WHERE tenant = $1'
         ELSE format('SELECT to_jsonb(t) - ''tenant'' || %L FROM %s t WHERE tenant = $1',
                     jsonb_build_object('kind', t.record_kind), t.relation) END
@@ -116,7 +120,7 @@ DECLARE
     relation regclass;
     has_rows boolean := false;
 BEGIN
-    FOR relation IN SELECT t.relation FROM eventloom._tables t WHERE t.kind IN ('events', 'scoped') LOOP
+    FOR relation IN SELECT t.relation FROM eventloom._tables t WHERE t.kind IN ('events', 'scoped') AND t.name <> 'tenant_rules' LOOP
         EXECUTE format('SELECT EXISTS (SELECT FROM %s WHERE tenant = $1)', relation) INTO has_rows USING tenant;
         EXIT WHEN has_rows;
     END LOOP;

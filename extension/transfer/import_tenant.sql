@@ -74,15 +74,25 @@ CREATE OR REPLACE FUNCTION eventloom._log_fault(tenant text, events jsonb) RETUR
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
+    start eventloom.log_starts := (SELECT s FROM eventloom.log_starts s WHERE s.tenant = tenant);
     stored bigint;
     sound boolean;
 BEGIN
+    IF start.archived_through <> 0 OR start.removed_events NOT BETWEEN 1 AND start.last_removed OR array_position(start.removed_types, NULL) > 0
+       OR start.last_removed > 2 ^ 62 OR EXISTS (SELECT FROM eventloom.events e WHERE (e.tenant, e.tenant_offset) = (tenant, start.last_removed))
+       OR (SELECT (sum(r.stream_version), max(r.tenant_offset)) IS DISTINCT FROM (start.removed_events, start.last_removed)
+                  OR NOT bool_and(r.stream_version BETWEEN 1 AND r.tenant_offset AND octet_length(r.stream) BETWEEN 1 AND 512
+                                  AND r.type = eventloom._ending(r.type) AND isfinite(r.recorded_at))
+           FROM eventloom.removed_streams r WHERE r.tenant = tenant) THEN
+        RETURN 'its record of removed events is malformed';
+    END IF;
+
     SELECT count(*), bool_and(e.sound) INTO stored, sound
-    FROM (SELECT e.append_position = 1
+    FROM (SELECT e.append_position = 1 OR e.tenant_offset - 1 > lag(e.tenant_offset, 1, 0) OVER log
                  OR e.append_position - 1 = lag(e.append_position, 1, 0) OVER log
                     AND e.append_id IS NOT DISTINCT FROM lag(e.append_id) OVER log AS sound
           FROM eventloom.events e WHERE e.tenant = tenant WINDOW log AS (ORDER BY e.tenant_offset)) e;
-    IF stored <> eventloom._head(tenant) OR to_jsonb(stored) <> events THEN
+    IF stored + coalesce(start.removed_events, 0) <> eventloom._head(tenant) OR to_jsonb(stored) <> events THEN
         RETURN 'its offsets have a gap';
     ELSIF NOT sound THEN
         RETURN 'the positions or ids of an append are malformed';
@@ -90,15 +100,16 @@ BEGIN
 
     RETURN (SELECT e.fault FROM (
         SELECT CASE
-            WHEN e.stream_version <> row_number() OVER stream OR e.tenant_offset < lag(e.tenant_offset) OVER stream
+            WHEN e.stream_version <> coalesce(r.stream_version, 0) + row_number() OVER stream
+                 OR e.tenant_offset <= lag(e.tenant_offset, 1, r.tenant_offset) OVER stream
                 THEN 'a stream''s versions have a gap, or are not in the order of their offsets'
-            WHEN e.type = '$closed' AND lead(e.type) OVER stream <> '$erased'
+            WHEN r.type = '$erased' OR r.type = '$closed' AND e.type <> '$erased' OR e.type = '$closed' AND lead(e.type) OVER stream <> '$erased'
                  OR e.type = '$erased' AND (e.stream_version = 1 OR lead(e.type) OVER stream IS NOT NULL)
                 THEN 'the end of a stream is malformed'
             WHEN (e.data IS NULL) <> lead(e.data IS NULL OR e.type = '$erased', 1, false) OVER stream
                 THEN 'the erasure of a stream is malformed'
             END AS fault
-        FROM eventloom.events e WHERE e.tenant = tenant
+        FROM eventloom.events e LEFT JOIN eventloom.removed_streams r ON (r.tenant, r.stream) = (tenant, e.stream) WHERE e.tenant = tenant
         WINDOW stream AS (PARTITION BY e.stream ORDER BY e.stream_version)) e
     WHERE e.fault IS NOT NULL LIMIT 1);
 END
@@ -116,8 +127,8 @@ BEGIN
                       OR NOT isfinite(c.claimed_at) OR NOT isfinite(c.lease_until))) THEN
         RETURN 'it has a malformed checkpoint, or one beyond its events';
     ELSIF EXISTS (SELECT FROM eventloom.snapshots s
-                  LEFT JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (tenant, s.stream, s.stream_version)
-                  WHERE s.tenant = tenant AND (e.data IS NULL OR e.type = '$erased' OR NOT isfinite(s.saved_at))) THEN
+                  WHERE s.tenant = tenant AND (s.stream_version NOT BETWEEN 1 AND eventloom._version(tenant, s.stream)
+                                               OR eventloom._is_erased(tenant, s.stream) OR NOT isfinite(s.saved_at))) THEN
         RETURN 'it has a snapshot beyond its events, of an erased stream, or with a malformed time';
     ELSIF EXISTS (SELECT FROM (SELECT p.*, lag(p.positions[cardinality(p.positions)]) OVER batches AS position_before,
                                       lag(p.first_offset::numeric + cardinality(p.positions), 1, 1) OVER batches AS free_offset

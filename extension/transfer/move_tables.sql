@@ -38,6 +38,10 @@ CREATE OR REPLACE FUNCTION eventloom._describe_store(rows_left boolean) RETURNS 
                          'upcast to "' || t.upcast_to || '"', 'by ' || t.upcaster)
         FROM eventloom.event_types t
         UNION ALL
+        SELECT format('the rule to %s "%s"', r.action, r.stream_prefix),
+               concat_ws(', ', 'after ' || trim_scale(extract(epoch FROM r.max_age)) || ' s', 'beyond ' || r.max_count || ' events')
+        FROM eventloom.default_rules r
+        UNION ALL
         SELECT 'the requirement of defined types', 'in force' FROM eventloom.types_required
         UNION ALL
         SELECT 'table ' || t.name,

@@ -20,8 +20,8 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._note_erasures(tenant text, exported text) RETURNS void
     LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT eventloom._learn_erasures(_note_erasures.tenant, jsonb_agg(e))
-    FROM (SELECT e.stream, e.recorded_at AS erased_at FROM eventloom.events e
-          WHERE e.tenant = ANY (ARRAY[_note_erasures.tenant, exported]) AND e.type = '$erased'
+    FROM (SELECT e.stream, e.recorded_at AS erased_at FROM eventloom._erased_streams e
+          WHERE e.tenant = ANY (ARRAY[_note_erasures.tenant, exported])
           UNION ALL
           SELECT e.stream, e.erased_at FROM eventloom._erasures e WHERE e.tenant = exported AND exported <> _note_erasures.tenant) e
 $$;
@@ -31,9 +31,11 @@ $$;
 CREATE OR REPLACE FUNCTION eventloom._erasures_to_repeat(tenant text, exported_at timestamptz) RETURNS text[]
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT ARRAY(SELECT DISTINCT x.stream FROM eventloom._erasures x
-                 JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (x.tenant, x.stream, 1)
-                 WHERE x.tenant = _erasures_to_repeat.tenant AND e.data IS NOT NULL
-                   AND x.erased_at >= least(exported_at, e.recorded_at) ORDER BY 1)
+                 LEFT JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (x.tenant, x.stream, 1)
+                 LEFT JOIN eventloom.removed_streams r ON (r.tenant, r.stream) = (x.tenant, x.stream)
+                 WHERE x.tenant = _erasures_to_repeat.tenant AND coalesce(e.recorded_at, r.recorded_at) IS NOT NULL
+                   AND x.erased_at >= least(exported_at, e.recorded_at, r.recorded_at) AND NOT eventloom._is_erased(x.tenant, x.stream)
+                 ORDER BY 1)
 $$;
 
 -- An exported timer may be for a stream that has since been begun and erased, and so is not in the loaded log.
@@ -62,8 +64,8 @@ CREATE OR REPLACE FUNCTION eventloom._erased_rows(tenant text, header jsonb) RET
             (SELECT string_agg(quote_ident(name), ', ' ORDER BY n) FROM unnest(t.columns) WITH ORDINALITY list (name, n)))) r
         WHERE r IS NOT NULL)))
     FROM eventloom._captured_streams c JOIN eventloom._row_tables t USING (relation),
-    LATERAL (SELECT array_agg(e.stream) FROM eventloom.events e
-             WHERE e.tenant = _erased_rows.tenant AND e.type = '$erased' AND starts_with(e.stream, c.prefix)) erased (streams)
+    LATERAL (SELECT array_agg(e.stream) FROM eventloom._erased_streams e
+             WHERE e.tenant = _erased_rows.tenant AND starts_with(e.stream, c.prefix)) erased (streams)
     WHERE header -> 'tables' ? t.name AND erased.streams IS NOT NULL
 $$;
 
@@ -79,7 +81,7 @@ DECLARE
         LATERAL (SELECT array_agg(x.stream) FROM eventloom._erasures x
                  WHERE x.tenant = tenant AND starts_with(x.stream, c.prefix)
                    AND (x.erased_at >= (header ->> 'exported_at')::timestamptz OR present -> t.name -> 'streams' ? x.stream)
-                   AND NOT EXISTS (SELECT FROM eventloom.events e WHERE (e.tenant, e.stream) = (tenant, x.stream))
+                   AND eventloom._version(tenant, x.stream) = 0
                  HAVING count(*) > 0 AND header -> 'tables' ? t.name) erased (streams),
         eventloom._select_rows(tenant, t.relation, format('CASE WHEN %1$s = ANY (%2$L::text[]) THEN %1$s END', c.stream, erased.streams)) s
         WHERE s IS NOT NULL ORDER BY s);
@@ -148,7 +150,7 @@ BEGIN
         streams := ARRAY(SELECT s FROM unnest(repeated) s WHERE starts_with(s, captured.prefix)
                          UNION
                          SELECT s FROM jsonb_array_elements_text(present -> captured.name -> 'streams') s
-                         JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (tenant, s, 1) AND e.data IS NULL);
+                         WHERE eventloom._is_erased(tenant, s));
         CONTINUE WHEN streams = '{}';
 
         -- A present row takes the place of the exported one, so what refers to that stays.

@@ -170,7 +170,7 @@ CREATE OR REPLACE FUNCTION eventloom._handle_erasures(tenant text, header jsonb)
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
-    erased bigint := (SELECT max(e.tenant_offset) FROM eventloom.events e WHERE e.tenant = tenant AND e.type IN ('$erased', '$redacted'));
+    erased bigint := (SELECT max(e.tenant_offset) FROM eventloom.all_events e WHERE e.tenant = tenant AND e.type IN ('$erased', '$redacted'));
     model record;
 BEGIN
     FOR model IN SELECT * FROM eventloom._handled(tenant) h
@@ -231,10 +231,12 @@ BEGIN
     SELECT string_agg(format('%s has %s rows of it, and its log gives %s', r.key, coalesce(present -> r.key, '0'), r.value), '; ')
     INTO difference FROM jsonb_each(rebuilt) r WHERE r.value IS DISTINCT FROM present -> r.key;
     IF difference IS NOT NULL THEN
-        erasures := EXISTS (SELECT FROM eventloom.events e WHERE e.tenant = _find_read_models.tenant AND e.type = '$erased');
+        erasures := EXISTS (SELECT FROM eventloom._erased_streams e WHERE e.tenant = _find_read_models.tenant);
         PERFORM eventloom._refuse_restore(tenant,
             format('the export lacks rows that handlers cannot rebuild%s: %s',
-                   CASE WHEN erasures THEN ', perhaps those that are kept for erased streams' END, difference),
+                   CASE WHEN erasures THEN ', perhaps those that are kept for erased streams'
+                        WHEN EXISTS (SELECT FROM eventloom.removed_streams r WHERE r.tenant = _find_read_models.tenant)
+                            THEN ', perhaps because history is missing' END, difference),
             concat(CASE WHEN erasures THEN 'Delete the rows of erased streams from those tables, and call again. ' END,
                    'An export made with protected_rows => true has the tables and projections of its time. '
                    'To give up all of the tenant''s rows, delete it first.'));

@@ -78,7 +78,7 @@ CREATE OR REPLACE FUNCTION eventloom._capture_digests(tenant text, header jsonb)
         WHERE c.relation NOT IN (SELECT unnest(eventloom._exported_tables(header)))
     ), digests AS (
         SELECT c.relation, sum(uuid_hash_extended(e.event_id, 0)) AS digest
-        FROM eventloom.events e JOIN unexported c ON starts_with(e.stream, c.prefix)
+        FROM eventloom.all_events e JOIN unexported c ON starts_with(e.stream, c.prefix)
         WHERE e.tenant = _capture_digests.tenant AND e.type IN ('RowInserted', 'RowUpdated', 'RowDeleted') GROUP BY c.relation
     )
     SELECT jsonb_object_agg(c.relation::text, coalesce(d.digest, 0)) FROM unexported c LEFT JOIN digests d USING (relation)
@@ -91,7 +91,7 @@ CREATE OR REPLACE FUNCTION eventloom._begin_restore(tenant text, header jsonb) R
 DECLARE
     projections jsonb := eventloom._projection_list();
     writable regclass[] := eventloom._written_tables();
-    exported_head bigint := coalesce((header -> 'counts' ->> 'event')::numeric, 0);
+    exported_head bigint := coalesce((header -> 'counts' ->> 'event')::numeric, 0) + coalesce((header ->> 'removed_events')::numeric, 0);
     loaded regclass[] := eventloom._exported_tables(header);
     exported regclass[];
     shared record;
@@ -105,6 +105,7 @@ BEGIN
         PERFORM eventloom._refuse_export('its header is malformed');
     END IF;
     state := eventloom._seize_tenant(tenant);
+    PERFORM eventloom._lock_past(tenant);
 
     has_data := eventloom._head(tenant) > 0
                 OR EXISTS (SELECT FROM eventloom._row_counts(tenant, ARRAY(SELECT t.relation FROM eventloom._row_tables t)));
@@ -119,7 +120,7 @@ BEGIN
             eventloom._learn_redactions(tenant, eventloom._redactions_of(header ->> 'tenant'));
 
     -- The last event that the export may have too. _end_restore sees whether it has.
-    SELECT e.tenant_offset, e.event_id INTO shared FROM eventloom.events e
+    SELECT e.tenant_offset, e.event_id INTO shared FROM eventloom.all_events e
     WHERE e.tenant = tenant AND e.tenant_offset <= exported_head AND e.recorded_at <= (header ->> 'exported_at')::timestamptz
     ORDER BY e.tenant_offset DESC LIMIT 1;
     IF state <> 'deleted' THEN
@@ -143,16 +144,17 @@ BEGIN
         'captures', eventloom._capture_digests(tenant, header),
         'erased', CASE WHEN state <> 'deleted' THEN eventloom._erased_rows(tenant, header) END,
         -- For each checkpoint, the last event that it has passed and the export may have too.
-        'passed', ARRAY(SELECT jsonb_build_object('name', c.name, 'version', c.version, 'tenant_offset', e.tenant_offset,
+        'passed', ARRAY(SELECT jsonb_build_object('name', c.name, 'version', c.version, 'tenant_offset', reached,
                                                   'event_id', e.event_id, 'open', eventloom._open_streams(tenant, c.name, c.version))
                         FROM eventloom.checkpoints c
-                        CROSS JOIN LATERAL coalesce(eventloom._passed(tenant, c.name, c.version), c.tenant_offset) passed
-                        JOIN eventloom.events e ON (e.tenant, e.tenant_offset) = (tenant, least(passed, exported_head))
-                        WHERE c.tenant = tenant));
+                        CROSS JOIN LATERAL least(coalesce(eventloom._passed(tenant, c.name, c.version), c.tenant_offset), exported_head) reached
+                        LEFT JOIN eventloom._stored_events(tenant, NULL, reached, reached) e ON true
+                        WHERE c.tenant = tenant AND reached > 0),
+        'rebuilt', models::text[]);
 
     PERFORM eventloom._clear_rows(tenant, t) FROM unnest(models || exported) t;
     PERFORM eventloom._check_triggers(t.relation, 'DELETE'), eventloom._clear_rows(tenant, t.relation) FROM eventloom._tables t
-    WHERE t.kind IN ('events', 'scoped') AND t.name <> 'checkpoints' ORDER BY t.position;
+    WHERE t.kind IN ('events', 'scoped') AND t.name NOT IN ('checkpoints', 'tenant_rules') ORDER BY t.position;
 
     -- Checkpoints keep their rows, for which others may be waiting, and their tokens, so that no old one counts again.
     PERFORM eventloom._check_triggers('eventloom.checkpoints', 'UPDATE');
@@ -205,6 +207,18 @@ BEGIN
     warnings := ARRAY(SELECT eventloom._keep_consumers(tenant, before));
     PERFORM eventloom._pass_through_state(tenant, 'active');
     PERFORM eventloom._require_matching_models(tenant, header, shared, before -> 'handled');
+
+    -- A model that is rebuilt would lack what the removed events had given it.
+    SELECT string_agg(format('"%s" version %s', p.name, p.version), ', ' ORDER BY p.name, p.version) INTO stale
+    FROM eventloom.projections p, eventloom._lacking_history(p.name, p.version, tenant)
+    WHERE p.handler IS NOT NULL AND eventloom._exported_mode(header, p.name, p.version) IS NULL
+      AND EXISTS (SELECT FROM eventloom._row_tables t WHERE before -> 'rebuilt' ? t.relation::text);
+    IF stale IS NOT NULL AND before -> 'has_data' = 'true' THEN
+        PERFORM eventloom._refuse_restore(tenant, format('history is missing, so the read models of %s cannot be rebuilt', stale),
+            'Restore an export made with protected_rows => true. To give up all of the tenant''s rows, delete it first.');
+    ELSIF stale IS NOT NULL THEN
+        warnings := warnings || format('history is missing, so the read models of %s have only the events that are left', stale);
+    END IF;
 
     -- Payloads go first, so that no model is rebuilt from them.
     streams := eventloom._erasures_to_repeat(tenant, (header ->> 'exported_at')::timestamptz);
