@@ -39,6 +39,7 @@ INSERT INTO calls VALUES
     ('read_query', false, $$SELECT count(*) FROM read_query('{"tags": ["t"]}', tenant => %L)$$),
     ('load_stream', false, $$SELECT data FROM load_stream('s', tenant => %L)$$),
     ('stream_version', false, $$SELECT stream_version('s', %L)$$),
+    ('first_version', false, $$SELECT head_offset() FROM first_version('s', %L) v WHERE v = 1$$),
     ('head_offset', false, $$SELECT head_offset(%L)$$),
     ('offset_at', false, $$SELECT offset_at('infinity', %L)$$),
     ('list_streams', false, $$SELECT sum(stream_version) FROM list_streams(tenant => %L)$$),
@@ -57,6 +58,7 @@ INSERT INTO calls VALUES
 CREATE TABLE public.selects (name text, statement text);
 INSERT INTO selects VALUES
     ('events', 'SELECT count(*) FROM events'), ('event_tags', 'SELECT count(*) FROM event_tags'),
+    ('all_events', 'SELECT count(*) FROM all_events'),
     ('snapshots', 'SELECT sum(stream_version) FROM snapshots'),
     ('checkpoints', $$SELECT sum(tenant_offset) FROM checkpoints WHERE name = 'p'$$),
     ('parked_events', 'SELECT sum(tenant_offset) FROM parked_events'), ('pending_timers', 'SELECT count(*) FROM pending_timers'),
