@@ -26,7 +26,7 @@ SELECT e.tenant, e.stream, e.stream_version, e.tenant_offset, e.event_id, e.type
        e.recorded_at, e.append_position
 FROM eventloom._all_events e;
 COMMENT ON VIEW eventloom.all_events IS
-    'eventloom.events with the archive. A query on it unpacks all of a tenant''s segments; the read functions do not.';
+    'The rows of eventloom.events and of the archive. A query on it unpacks all of a tenant''s segments; the read functions do not.';
 
 -- The streams that are erased, whether or not their marks have expired.
 CREATE OR REPLACE VIEW eventloom._erased_streams WITH (security_invoker) AS
