@@ -32,6 +32,7 @@ PLAUSIBLE_BY_NAME = {
     "type": ["A", "Older"], "from_type": ["A", "Old"], "to_type": ["Newer"],
     "function": [None, "public.reshape"], "after_event_id": [None, None, OWN_ID],
     "paths": ["{/data}", "{/data/n,/metadata/trace}"], "remove_tags": [None, "{u}"],
+    "max_age": [None, "1 ms", "30 days"], "older_than": [None, "1 ms", "30 days"],
 }
 
 # Where a routine would seldom get past its checks with the above.
@@ -43,6 +44,11 @@ PLAUSIBLE_BY_ROUTINE = {
     "retry_parked": {"name": ["parking", "couriers"]},
     "skip_parked": {"name": ["parking"]},
     "rebuild_projection": {"name": ["copy"]},
+    "truncate_stream": {"stream": ["s", "trimmed"], "before_version": ["1", "2", "3"]},
+    "first_version": {"stream": ["s", "trimmed", "new"]},
+    "_stored_events": {"stream": [None, "s"], "last": ["2", "1000"]},
+    "archive_log": {"up_to": ["1", "2", "1000"]},
+    "unarchive_log": {"after_offset": ["0", "1"]},
 }
 
 PLAUSIBLE_BY_TYPE = {
@@ -58,7 +64,7 @@ PLAUSIBLE_BY_TYPE = {
 TEXTS = [
     "", " ", "\n", "'", '"', "\\", "%", "%s%s%n", "%1$I", "$", "$closed", "$erased", "a.b.c.d", ".",
     "a'); --", "public.handle(", "public.orders", "pg_catalog.abs", "pg_temp.f", '""."', "default",
-    "gone", "globex", "NULL", "-1", "1e3", "9" * 30, " Any ", "\U0010ffff", "\u202e\u0301", "\x01",
+    "$truncated", "$redactions", "gone", "globex", "NULL", "-1", "1e3", "9" * 30, " Any ", "\U0010ffff", "\u202e\u0301", "\x01",
     *(unit * (length + more) for length in (63, 128, 256, 512, 4096) for more in (0, 1)
       for unit in "xé"), "y" * 100_000,
 ]

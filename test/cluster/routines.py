@@ -31,6 +31,10 @@ SELECT eventloom.create_tenant(t) FROM unnest('{acme, globex, resting, leaving, 
 SELECT eventloom.append(eventloom.set_tenant('acme'), 's', 0, 'first',
                         '[{"type": "A", "tags": ["t"]}, {"type": "B", "tags": ["t", "u"]}]');
 SELECT eventloom.save_snapshot('s', 1, '{}');
+SELECT eventloom.append('trimmed', 0, NULL, '[{"type": "Gone"}, {"type": "C"}]');
+SELECT eventloom.truncate_stream('acme', 'trimmed', 2, 'old');
+SELECT eventloom.set_expiry('s', max_count => 1, tenant => 'acme'),
+       eventloom.set_archiving('100 years');
 SELECT eventloom.define_event_type('Older', 'exists($)'),
        eventloom.create_upcaster('B', 'Newer', 'public.reshape');
 SELECT eventloom.create_projection('outbox', 1, mode => 'external'),
@@ -119,6 +123,7 @@ def furnish(db):
     db.execute(SETUP, user=owner)
     db.execute(MAKE_TOKEN_ONE)
     db.execute("CALL eventloom.delete_tenant('gone')", user=owner)
+    db.execute("CALL eventloom.archive_log('acme', 1)", user=owner)
     run_projections(db)
     return owner
 

@@ -43,9 +43,11 @@ class Fuzzer:
         functions = [routine for routine in self.routines if not routine.is_procedure]
         procedures = [routine for routine in self.routines if routine.is_procedure]
         weights = [1 + 2 * len(routine.types) for routine in functions]
-        for _ in range(count // 20):
+        for n in range(count // 20):
             self.conn.execute("BEGIN")
-            for routine in self.random.choices(functions, weights, k=19):
+            # One is taken in turn, since chance could miss a function without arguments.
+            in_turn = functions[n % len(functions)]
+            for routine in [in_turn, *self.random.choices(functions, weights, k=18)]:
                 self.call(routine)
             self.prepare_and_roll_back()
             self.call(self.random.choice(procedures))
@@ -142,7 +144,9 @@ def test_bad_inputs_are_refused_in_an_orderly_way(db, soak, report):
     assert totals["42883"] < totals.total() / 50, "the calls should reach the routines"
     assert totals.total() / 10 < totals["ok"] < totals.total() * 0.9
     for name in ("append_on_commit", "claim_events", "ack_events", "nack_event", "schedule_append",
-                 "define_event_type", "create_upcaster", "redact_events", "offset_at"):
+                 "define_event_type", "create_upcaster", "redact_events", "offset_at",
+                 "set_expiry", "drop_expiry", "set_archiving", "truncate_stream", "first_version",
+                 "_stored_events", "archive_log", "unarchive_log", "run_maintenance"):
         assert fuzzer.outcomes[name]["ok"], name
     assert fuzzer.endings["ok"] > fuzzer.endings.total() / 2
     if soak:

@@ -74,6 +74,29 @@ BEGIN
 END $do$
 """
 
+# A handler that notes which tenants it finds in each source, or else the error.
+LOOK = """
+CREATE FUNCTION look(eventloom.envelope) RETURNS void LANGUAGE plpgsql
+SET search_path = eventloom AS $do$
+DECLARE
+    source text;
+BEGIN
+    FOREACH source IN ARRAY '{all_events, _all_events, archive_segments, log_starts,
+                              removed_streams, maintenance_rules, archive_keys,
+                              archived_streams, tenant_rules}'::text[] || ARRAY[
+        $$_stored_events('acme', NULL, 1, 1000)$$, $$_stored_events('rival', NULL, 1, 1000)$$,
+        $$_stored_events('rival', 'secret', 1, 1000)$$]
+    LOOP
+        BEGIN
+            EXECUTE format('INSERT INTO public.seen SELECT $1, string_agg(DISTINCT tenant, '' '')'
+                           ' FROM %s s', source) USING source;
+        EXCEPTION WHEN OTHERS THEN
+            INSERT INTO public.seen VALUES (source, SQLSTATE);
+        END;
+    END LOOP;
+END $do$
+"""
+
 QUEUE = """SELECT eventloom.append_on_commit('new', %s, 'theirs', '{"type": "A"}')"""
 
 # Clocks, tokens, random ids and the harness's serial numbers.
@@ -158,6 +181,10 @@ def redact_rival(db):
                                                       'secret', remove_tags => '{u}')""") == 3
 
 
+def archive_rival(db):
+    db.execute("CALL eventloom.archive_log('rival', 100)")
+
+
 def suspend_rival(db):
     db.execute("SELECT eventloom.suspend_tenant('rival')")
 
@@ -172,14 +199,67 @@ def test_no_answer_depends_on_another_tenant(db, acme, scope, rounds):
     assert ("LM004" in alone["events"]) == (scope == "rival")
     assert ("queued append" in alone["queued", "1"]) == (scope != "rival")
 
-    for change in (add_rival, work_for_rival, redact_rival, suspend_rival):
+    for change in (add_rival, work_for_rival, redact_rival, archive_rival, suspend_rival):
         change(db)
         found = differences(alone, answers(db, acme, tenants, rounds))
         assert not found, found
 
 
+def drop_projections(db):
+    """They would keep every event from being removed."""
+    db.execute("SELECT eventloom.drop_projection(name, version) FROM eventloom.projections")
+
+
+def give_rival_a_past(db):
+    """With rows in each table of the archive, of removals and of rules."""
+    db.execute("SELECT eventloom.create_projection('outbox', 1, mode => 'external')")
+    add_rival(db)
+    drop_projections(db)
+    archive_rival(db)
+    db.execute("""SELECT eventloom.truncate_stream('rival', 's', 2, 'secret'),
+                         eventloom.set_expiry('secret', max_count => 150, tenant => 'rival')""")
+    db.execute("CALL eventloom.run_maintenance()")
+    assert db.value("SELECT removed_events FROM eventloom.log_starts WHERE tenant = 'rival'") > 50
+
+
+@pytest.mark.parametrize("scope", [
+    "acme", *(pytest.param(scope, marks=pytest.mark.slow) for scope in ("", "rival"))])
+def test_no_answer_depends_on_another_tenants_past(db, acme, scope):
+    drop_projections(db)
+    db.execute("CALL eventloom.run_maintenance()")
+    acme.execute("SELECT set_config('eventloom.tenant', %s, false)", [scope])
+    tenants = ["acme", "rival", None]
+    alone = answers(db, acme, tenants, 3)
+    give_rival_a_past(db)
+    found = differences(alone, answers(db, acme, tenants, 3))
+    assert not found, found
+
+
+@pytest.mark.parametrize("mode", ["inline", "async"])
+def test_a_handler_sees_only_the_past_of_its_events_tenant(db, acme, mode):
+    """Its role may use every tenant, and administers."""
+    drop_projections(db)
+    give_rival_a_past(db)
+    db.execute("CALL eventloom.archive_log('acme', 2)")
+    role = db.create_role("eventloom_writer", "eventloom_service", "eventloom_admin")
+    db.execute("CREATE TABLE seen (source text, answer text); GRANT ALL ON seen TO PUBLIC")
+    db.execute(LOOK, user=role)
+    db.execute("""SELECT eventloom.create_projection('look', 1, 'public.look', %s, '{Look}',
+                                                     start => 'now')""", [mode], role)
+    acme.execute("""SELECT eventloom.append('look', 0, NULL, '{"type": "Look"}')""")
+    db.execute("CALL eventloom.run_projections()", user=role)
+
+    seen = dict(db.execute("TABLE seen"))
+    assert {source: told for source, told in seen.items() if told != "acme"} == {
+        "_stored_events('rival', NULL, 1, 1000)": "LM004",
+        "_stored_events('rival', 'secret', 1, 1000)": "LM004",
+        "archive_keys": "42501", "archived_streams": "42501", "tenant_rules": "42501"}
+    assert len(seen) == 12
+
+
 def test_statistics_and_plans_show_no_value_of_another_tenant(db, acme):
-    db.execute(RIVAL)
+    drop_projections(db)
+    give_rival_a_past(db)
     db.execute("CREATE STATISTICS pairs ON stream, type FROM eventloom.events; ANALYZE")
     for view in ("pg_stats", "pg_stats_ext"):
         query = f"SELECT s::text FROM {view} s WHERE schemaname IN ('eventloom', 'public')"
@@ -189,7 +269,8 @@ def test_statistics_and_plans_show_no_value_of_another_tenant(db, acme):
     for source in ("eventloom.events", "eventloom.event_tags", "eventloom.snapshots", "orders",
                    "eventloom.checkpoints", "eventloom.projection_status", "eventloom.read_log()",
                    "eventloom.pending_timers", "eventloom.failed_timers",
-                   "eventloom.parked_events"):
+                   "eventloom.parked_events", "eventloom.all_events", "eventloom.log_starts",
+                   "eventloom.removed_streams", "eventloom.archive_segments"):
         plan = answer(acme, f"EXPLAIN (ANALYZE, VERBOSE, SETTINGS) SELECT * FROM {source}")
         assert "Execution Time" in plan and not re.search("secret|rival", plan)
 
@@ -197,11 +278,14 @@ def test_statistics_and_plans_show_no_value_of_another_tenant(db, acme):
 @pytest.mark.parametrize("scan", ["enable_seqscan", "enable_indexscan"])
 @pytest.mark.parametrize("table, column", [
     ("events", "stream"), ("event_tags", "tag"), ("snapshots", "tenant"),
-    ("checkpoints", "tenant"), ("pending_timers", "tenant"), ("parked_events", "tenant")])
+    ("checkpoints", "tenant"), ("pending_timers", "tenant"), ("parked_events", "tenant"),
+    ("all_events", "stream"), ("all_events", "tenant"), ("archive_segments", "tenant"),
+    ("log_starts", "tenant")])
 def test_a_callers_operator_never_meets_another_tenants_value(db, acme, table, column, scan):
     """It is cheaper than the policy, and its estimator would try it on the statistics."""
     db.execute(RIVAL)
     run_projections(db)
+    archive_rival(db)
     db.execute("ANALYZE")
     acme.execute(f"""
         CREATE FUNCTION tell(a text, b text) RETURNS boolean LANGUAGE plpgsql STABLE COST 0.0001

@@ -59,6 +59,13 @@ TOKEN = "current_setting('claimed.token')::bigint"
 UPCASTER = "SELECT create_upcaster('Common', 'Current', 'wrap')"
 RULE = "SELECT define_event_type('Common', '$ > 0'), require_event_types(true)"
 
+EXPIRY = "SELECT set_expiry('s', max_count => 1)"
+
+
+def imported(source):
+    return f"SELECT create_tenant('NEW'), import_events('NEW', '{source}')"
+
+
 CASES = [
     # Appends
     APPEND,
@@ -121,6 +128,16 @@ CASES = [
     # It looks into each of the tenant's timers.
     call("""redact_events('big', '{"tags": ["rare"]}', '{/data}', 'asked')""", linear="timers"),
     call("redact_events('big', NULL, '{/data}', 'asked', 'short', '{common}')"),
+
+    # Expiry. test_past.py has the store with an archive.
+    call("first_version('long')"),
+    call("set_expiry('s', '1 day', tenant => 'big')"),
+    call("set_archiving('1 day')"),
+    call("drop_expiry('s')", before=EXPIRY),
+    rows_of("maintenance_rules", before=EXPIRY),
+    rows_of("(SELECT * FROM expiry_status WHERE tenant = 'small')", before=EXPIRY),
+    rows_of("all_events", linear=LOG + " rolled_back tenants"),    # the planner may scan the table
+    call("truncate_stream('big', 'long', 1, 'old')"),
 
     # Tenants
     call("current_tenant()"),
@@ -224,6 +241,12 @@ CASES = [
     call("""redact_events('big', '{"types": ["Common"]}', '{/data}', 'asked', NULL, '{common}')""",
          linear=f"{LOG} timers", batch_memory=2 * 2**20),
     call("erase_stream('big', 'long', 'asked')", linear=LOG),
+    Case("CALL archive_log('NEW', 20)", before=imported("short_history")),
+    Case("CALL archive_log('NEW', 1000000)", before=imported("history"), linear="events",
+         batch_memory=8 * 2**20),
+    Case("CALL unarchive_log('big')"),
+    Case("CALL run_maintenance()",
+         before=imported("short_history") + ", set_archiving('0', 'NEW')"),
     # A restore reads the audit for erasures.
     Case("CALL restore_tenant('NEW', 'big_export')", linear=f"tenants tables {LOG}", holds="tables",
          batch_memory=8 * 2**20),

@@ -255,6 +255,30 @@ def test_deletion(watched, role):
 
 
 @pytest.mark.parametrize("role", ["administrator", "postgres"])
+def test_the_archive_and_expiry(watched, role):
+    """The steps that random calls seldom reach. Each has events to move or to remove."""
+    db, watch, _ = watched
+    tenant = f"maintained-by-{role}"
+    scene.add_tenant(db, tenant)
+    run(db, """SELECT eventloom.drop_projection(name, version) FROM eventloom.projections
+               WHERE mode <> 'inline' AND name <> 'table_owner_async'""")
+    db.execute("CALL eventloom.run_projections()")
+    watch.require_quiet("the writes")
+    with wires.connect(db, role) as conn:
+        for statement in ("CALL eventloom.archive_log(%s, 1000)",
+                          "SELECT eventloom.truncate_stream(%s, 's', 2, 'old')",
+                          "CALL eventloom.unarchive_log(%s, 4)",
+                          "SELECT eventloom.set_expiry('', max_count => 1, tenant => %s)",
+                          "SELECT eventloom.set_archiving('0', %s)",
+                          "SELECT * FROM eventloom._expiry_status(%s::pg_catalog.text)"):
+            conn.execute(statement, [tenant])
+        conn.execute("CALL eventloom.run_maintenance()")
+    assert run(db, """SELECT removed_events > 1, archived_through > 4 FROM eventloom.log_starts
+                      WHERE tenant = %s""", [tenant]) == [(True, True)]
+    watch.require_quiet("the maintenance")
+
+
+@pytest.mark.parametrize("role", ["administrator", "postgres"])
 def test_a_backup_and_its_restore(watched, role):
     db, watch, _ = watched
     tenant = f"restored-by-{role}"
