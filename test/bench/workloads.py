@@ -43,6 +43,7 @@ class Appends:
     tenants: int = 1
     batch: int = 1
     transaction: str = "{append};"    # the SQL around the store's statement
+    event: tuple[str, object] = (EVENT_TYPE, PAYLOAD)
 
     def script(self, store: Store) -> str:
         appends = max(1, STREAM_LENGTH // self.batch)
@@ -56,7 +57,7 @@ class Appends:
             {self.transaction.replace("{append}", store.append(self.batch))}"""
 
     def run(self, store: Store, *, seconds: int = 0, transactions: int = 0) -> Run:
-        variables = payload_variables(EVENT_TYPE, PAYLOAD, self.batch)
+        variables = payload_variables(*self.event, self.batch)
         variables.update(n=0, first=store.loads * 10**10)
         store.loads += 1
         before = store.count()
