@@ -38,7 +38,7 @@ install_extension() {
 install_manual() {
 	manual=$tree/usr/share/doc/$package
 	mkdir -p "$manual"
-	cp -R --no-preserve=mode README.md docs "$manual"
+	cp -R --no-preserve=mode README.md SECURITY.md docs "$manual"
 	find "$manual" -name __pycache__ -prune -exec rm -r {} +
 	find "$manual" \( -name '*.sh' -o -name '*.py' -o -name '*.mjs' \) -exec chmod 755 {} +
 	install -m 644 LICENSE "$manual/copyright"
@@ -69,10 +69,14 @@ Installed-Size: $(du -sk --apparent-size "$tree/usr" | cut -f 1)
 Depends: postgresql-$major, $libraries
 Section: database
 Priority: optional
+Homepage: ${HOMEPAGE:-file:///usr/share/doc/$package/README.md}
 Description: multi-tenant event store for PostgreSQL $major
  eventloom makes a database an event store that is called in SQL. Each tenant's
  events are numbered in commit order without gaps, and row-level security keeps
  tenants apart.
+ .
+ The manual and the security policy, SECURITY.md, are in
+ /usr/share/doc/$package.
 EOF
 
 file=$output/${package}_$version-1_$architecture.deb

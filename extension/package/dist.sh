@@ -28,6 +28,11 @@ provides() {
 	done
 }
 
+# PGXN wants a URL here, so without one the description has to do.
+resources() {
+	if [ -n "${HOMEPAGE:-}" ]; then printf '"homepage": %s' "$(json_string "$HOMEPAGE")"; fi
+}
+
 if [ ! -e .git ]; then
 	echo "make dist needs a git checkout" >&2
 	exit 1
@@ -39,6 +44,7 @@ cat >"$scratch/META.json" <<EOF
 {
   "name": "eventloom",
   "abstract": $(abstract_of eventloom.control),
+  "description": "The manual begins in README.md. The security policy is SECURITY.md.",
   "version": "$version",
   "maintainer": $(json_string "$MAINTAINER"),
   "license": "postgresql",
@@ -46,6 +52,7 @@ cat >"$scratch/META.json" <<EOF
 $(provides)
   },
   "prereqs": {"runtime": {"requires": {"PostgreSQL": "15.0.0", "plpgsql": 0}}},
+  "resources": {$(resources)},
   "tags": ["event store", "event sourcing", "multi-tenancy", "outbox", "projections"],
   "meta-spec": {"version": "1.0.0"}
 }

@@ -6,8 +6,10 @@ HARNESS_GOALS += dist deb
 package_default_goal := $(.DEFAULT_GOAL)
 
 MAINTAINER ?= the eventloom authors
+HOMEPAGE ?=
 PACKAGE_DIR ?= .build/package
 dist deb: export MAINTAINER := $(MAINTAINER)
+dist deb: export HOMEPAGE := $(HOMEPAGE)
 
 dist:
 	@$(root)/extension/package/dist.sh '$(EXTVERSION)' '$(abspath $(PACKAGE_DIR))'

@@ -187,7 +187,7 @@ def test_blocks_that_are_not_run_name_their_test():
 
 
 def test_links_and_anchors_exist():
-    pages = [*PAGES, *ROOT.glob("extension/**/*.md")]
+    pages = [*PAGES, ROOT / "SECURITY.md", *ROOT.glob("extension/**/*.md")]
     assert {page_name(page): broken for page in pages if (broken := broken_links(page))} == {}
 
 

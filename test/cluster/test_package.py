@@ -11,7 +11,7 @@ from harness import ROOT, Installation, Variant, install
 from harness.build import PgConfig, make_environment
 from harness.marks import needs, runs_once
 from harness.workspace import run
-from test_docs import problems
+from test_docs import broken_links, problems
 
 pytestmark = [pytest.mark.slow, runs_once, needs("git"),
               pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout"),
@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, runs_once, needs("git"),
                                  reason="packages are built and run without instrumentation")]
 
 VERSION = re.search(r"default_version = '(.*)'", (ROOT / "eventloom.control").read_text())[1]
+HOMEPAGE = "https://example.com/eventloom"
 
 
 def make(directory, *arguments, **options):
@@ -114,6 +115,9 @@ def test_from_the_archive(clone, bare, make_server, tmp_path):
 
     meta = json.loads((source / "META.json").read_text())
     assert {"abstract", "license", "maintainer", "meta-spec", "name"} <= meta.keys()
+    assert meta["resources"] == {}
+    assert [name for name in re.findall(r"\w+\.md", meta["description"])
+            if (source / name).exists()] == ["README.md", "SECURITY.md"]
     assert {f"{name}.control" for name in meta["provides"]} == {
         name for name in extension_files(bare) if name.endswith(".control")}
     for provided in meta["provides"].values():
@@ -126,8 +130,9 @@ def test_the_archive_follows_the_control_file_and_leaves_out_strays(clone):
     control.write_text(control.read_text().replace(VERSION, "7.8.9"))
     (clone / "notes.txt").write_text("not tracked")
     maintainer = 'the "eventloom" team\'s \\ list'
-    archive = package(clone, "dist", f"MAINTAINER={maintainer}")
+    archive = package(clone, "dist", f"MAINTAINER={maintainer}", f"HOMEPAGE={HOMEPAGE}")
     meta = meta_of(archive)
+    assert meta["resources"] == {"homepage": HOMEPAGE}
     assert (archive.name, meta["version"], meta["maintainer"]) == (
         "eventloom-7.8.9.zip", "7.8.9", maintainer)
     with zipfile.ZipFile(archive) as opened:
@@ -145,6 +150,7 @@ def test_from_the_deb(clone, bare, make_server, tmp_path):
     assert git(clone, "status", "--porcelain", "--ignored") == "!! .build/\n"
     assert re.match(rf"postgresql-{bare.major}, libc6 \(>= ",
                     run("dpkg-deb", "--field", deb, "Depends").stdout)
+    homepage = run("dpkg-deb", "--field", deb, "Homepage").stdout.strip()
     run("apt-get", "install", "--simulate", deb)    # fails if a dependency cannot be met
 
     root = tmp_path / "root"
@@ -155,6 +161,8 @@ def test_from_the_deb(clone, bare, make_server, tmp_path):
     shutil.rmtree(clone)
     assert run(*dpkg, "--verify", name).stdout == ""
     readme = root / "usr/share/doc" / name / "README.md"
+    assert root / homepage.removeprefix("file:///") == readme
+    assert broken_links(readme.with_name("SECURITY.md")) == []
     check_installation(bare.add_files(root), readme, make_server, tmp_path)
     run(*dpkg, "--purge", name)
     assert not (root / "usr").exists()
