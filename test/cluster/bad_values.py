@@ -64,7 +64,8 @@ PLAUSIBLE_BY_TYPE = {
 TEXTS = [
     "", " ", "\n", "'", '"', "\\", "%", "%s%s%n", "%1$I", "$", "$closed", "$erased", "a.b.c.d", ".",
     "a'); --", "public.handle(", "public.orders", "pg_catalog.abs", "pg_temp.f", '""."', "default",
-    "$truncated", "$redactions", "gone", "globex", "NULL", "-1", "1e3", "9" * 30, " Any ", "\U0010ffff", "\u202e\u0301", "\x01",
+    "$truncated", "$redactions",
+    "gone", "globex", "NULL", "-1", "1e3", "9" * 30, " Any ", "\U0010ffff", "\u202e\u0301", "\x01",
     *(unit * (length + more) for length in (63, 128, 256, 512, 4096) for more in (0, 1)
       for unit in "xé"), "y" * 100_000,
 ]

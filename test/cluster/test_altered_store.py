@@ -40,6 +40,21 @@ def test_damage_is_named(db, name):
     assert db.value("SELECT count(*) FROM eventloom.events") == 1
 
 
+@pytest.mark.parametrize("change, sqlstate", [
+    ("UPDATE eventloom.archive_segments SET body = substr(body, 2)", "XX001"),
+    ("UPDATE eventloom.archive_segments SET checksum = checksum + 1", "XX001"),
+    ("UPDATE eventloom.archive_segments SET format = format + 1", "0A000"),
+    ("ALTER TABLE eventloom.archive_segments DROP checksum", "55000"),
+    ("ALTER TABLE eventloom.archive_keys RENAME TO keys", "42P01")])
+def test_an_altered_archive_is_refused(db, change, sqlstate):
+    db.execute(APPEND)
+    db.execute("CALL eventloom.archive_log('default', 1)")
+    assert db.execute(READ) == [("A",)]
+    db.execute(change)
+    with raises_sqlstate(sqlstate):
+        db.execute(READ)
+
+
 def test_a_trigger_and_a_constraint_on_the_tenants_apply(db):
     db.execute("""
         CREATE TABLE welcomed (tenant text);

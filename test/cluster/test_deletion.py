@@ -220,3 +220,24 @@ def test_an_ordinary_roles_trigger_on_our_tables_gets_no_rights(store, table, co
     store.db.execute("ALTER FUNCTION tell SECURITY DEFINER")
     store.admin.execute(call)
     assert set(store.ran_as) == {store.owner}
+
+
+ARCHIVE = "CALL eventloom.archive_log('a', 1)"
+TRUNCATE = "SELECT eventloom.truncate_stream('a', 's', 2, 'old')"
+
+
+@pytest.mark.parametrize("table, command, call", [
+    ("archive_segments", "INSERT", ARCHIVE), ("archive_keys", "INSERT", ARCHIVE),
+    ("archived_streams", "INSERT", ARCHIVE), ("log_starts", "UPDATE", ARCHIVE),
+    ("events", "DELETE", TRUNCATE), ("removed_streams", "INSERT", TRUNCATE),
+    ("log_starts", "INSERT", TRUNCATE), ("snapshots", "DELETE", TRUNCATE),
+    ("default_rules", "INSERT", "SELECT eventloom.set_archiving('1 day')"),
+    ("tenant_rules", "INSERT", "SELECT eventloom.set_expiry('', '1 day', tenant => 'b')")])
+def test_nor_does_one_that_maintenance_would_fire(store, table, command, call):
+    store.db.execute(f"""ALTER FUNCTION tell OWNER TO {store.owner};
+        CREATE TRIGGER t AFTER {command} ON eventloom.{table} EXECUTE FUNCTION tell()""")
+    with raises_sqlstate("42501", "SECURITY DEFINER"):
+        store.admin.execute(call)
+    store.db.execute("ALTER FUNCTION tell SECURITY DEFINER")
+    store.admin.execute(call)
+    assert set(store.ran_as) == {store.owner}
