@@ -4,6 +4,6 @@
     definitions.py    rules and upcasters
     machine.py        the connection beside the model
     values.py         the arguments
-    writes.py, reads.py, removals.py, types.py, timers.py, transfers.py, transactions.py
-                      the calls, by feature; for a new one, add a class to Store in test_model.py
+    writes.py, reads.py, removals.py, archive.py, types.py, timers.py, transfers.py,
+    transactions.py   the calls, by feature; for a new one, add a class to Store in test_model.py
 """

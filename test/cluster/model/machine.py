@@ -20,7 +20,7 @@ def as_event(row):
 
 
 class Machine(RuleBasedStateMachine):
-    """Each run has new tenants in the one database, and shares their names' prefixes."""
+    """Each run has new tenants in the one database, whose names share a prefix."""
 
     def __init__(self, conn, seen):
         super().__init__()
@@ -34,6 +34,8 @@ class Machine(RuleBasedStateMachine):
         self.saved = []         # the logs and the metadata at BEGIN and at each savepoint
         self.isolation = None
         self.calls = []
+        self.expiry = {}        # the rules, by tenant and prefix; the tenant None is all
+        self.archiving = {}     # the ages, by tenant
         for tenant in self.tenants:
             conn.execute("SELECT eventloom.create_tenant(%s)", [tenant])
 
@@ -41,6 +43,19 @@ class Machine(RuleBasedStateMachine):
         self.conn.execute("""ROLLBACK; SELECT eventloom.require_event_types(false);
                              SELECT eventloom.undefine_event_type(t), eventloom.drop_upcaster(t)
                              FROM unnest(ARRAY(SELECT type FROM eventloom.event_types)) t""")
+        self.conn.execute("""SELECT set_config('eventloom.tenant', '', false);
+            SELECT eventloom.set_archiving(NULL, tenant),
+                   eventloom.drop_expiry(stream_prefix, tenant)
+            FROM eventloom.maintenance_rules""")
+        self.seen["events"] += sum(len(log.events) for log in self.logs.values())
+
+        # A rule for all tenants would make each run slower than the one before.
+        for (tenant,) in self.conn.execute(
+                "SELECT tenant FROM eventloom.tenants WHERE state <> 'deleted'").fetchall():
+            self.conn.execute("""SELECT eventloom.suspend_tenant(%(t)s),
+                                 eventloom.decide_retention(%(t)s, 'delete', 'run is over')""",
+                              {"t": tenant})
+            self.conn.execute("CALL eventloom.delete_tenant(%s)", [tenant])
 
     @property
     def log(self):
@@ -65,7 +80,8 @@ class Machine(RuleBasedStateMachine):
             wanted = [(model(),)]
         except Refused as refusal:
             wanted = str(refusal)
-        assert self.run(f"SELECT eventloom.{call}", *arguments) == wanted
+        got = self.run(f"SELECT eventloom.{call}", *arguments)
+        assert got == wanted, f"{got} is not {wanted}"
 
     def require_read_committed(self):
         if self.isolation not in (None, "READ COMMITTED"):
@@ -84,12 +100,18 @@ class Machine(RuleBasedStateMachine):
         try:
             events, replay = self.at_once(model)
             wanted = [(event, replay) for event in events]
+            self.seen["retried in the archive"] += events != [] \
+                and events[0].offset <= self.log.archived
             self.seen["retried after a redaction"] += any(event.redactions for event in events)
         except Refused as refusal:
             self.seen["refused by a definition"] += str(refusal) == "LM010"
             wanted = str(refusal)
         got = self.run(f"SELECT {COLUMNS}, was_idempotent_replay FROM eventloom.{call}", *arguments)
         assert (got if isinstance(got, str) else [(as_event(r), r[-1]) for r in got]) == wanted
+
+    def call(self, statement):
+        """A procedure of maintenance. Crashes overrides this."""
+        self.conn.execute(statement)
 
     def resolve(self, stream, expected):
         return self.log.foreseen_version(stream)[0] if expected == "current" else expected

@@ -1,4 +1,4 @@
-"""Reads, which are upcast, and the table, which is not."""
+"""Reads, which are upcast, and the stored events, which are not."""
 
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
@@ -13,6 +13,7 @@ AFTER_EVENT_ID = st.sampled_from([None, None, *EVENT_IDS])
 
 class Reads(Machine):
     def upcast(self, events):
+        self.seen["read in the archive"] += any(e.offset <= self.log.archived for e in events)
         read = [self.log.definitions.upcast(event) for event in events]
         self.seen["upcast"] += read != events
         return read
@@ -26,9 +27,15 @@ class Reads(Machine):
 
     @rule(stream=STREAMS, first=BOUND, last=BOUND, count=BOUND, backward=st.booleans())
     def read_stream(self, stream, first, last, count, backward):
-        wanted = self.log.stream(stream)[:last][max((first or 0) - 1, 0):]
+        wanted = self.log.left(self.log.stream(stream)[:last][max((first or 0) - 1, 0):])
         assert self.read("eventloom.read_stream(%s, %s, %s, %s, %s)", stream, first, last, count,
                          backward) == self.page(wanted, 0, None, backward, count)
+
+    @rule(stream=STREAMS)
+    def load_stream(self, stream):
+        assert self.run("SELECT type, stream_version FROM eventloom.load_stream(%s)", stream) \
+            == self.log.load(stream)
+        self.check_value(lambda: self.log.removed.get(stream, 0) + 1, "first_version(%s)", stream)
 
     @rule(after=POSITION, count=BOUND, up_to=BOUND, types=st.none() | st.lists(TYPES, max_size=2),
           tags=st.none() | TAGS, prefix=st.none() | STREAMS, backward=st.booleans(),
@@ -59,17 +66,19 @@ class Reads(Machine):
         self.read_log(event.offset, None, None, None, None, None, backward, event.event_id)
         self.read_query([], event.offset, None, None, backward, event.event_id)
 
-    @precondition(lambda self: self.log.events)
+    @precondition(lambda self: self.log.left())
     @rule(back=POSITION, shift=st.sampled_from(["-1 microsecond", "0", "1 microsecond", "1 day"]))
     def offset_at(self, back, shift):
-        """The model has no clock, so the times are the table's."""
-        [(found, scanned)] = self.run(
+        """The model has no clock, so the times are the store's. Removed events have none."""
+        left = self.log.left()
+        [(found, count)] = self.run(
             """SELECT eventloom.offset_at(moment),
-                      (SELECT count(*) FROM eventloom.events WHERE recorded_at <= moment)
-               FROM (SELECT recorded_at + %s::interval FROM eventloom.events
+                      (SELECT count(*) FROM eventloom.all_events WHERE recorded_at <= moment)
+               FROM (SELECT recorded_at + %s::interval FROM eventloom.all_events
                      WHERE tenant_offset = %s) e (moment)""",
-            shift, self.log.events[-1 - back % len(self.log.events)].offset)
-        assert found == scanned
+            shift, left[-1 - back % len(left)].offset)
+        offsets = [0, *(event.offset for event in left), len(self.log.events) + 1]
+        assert offsets[count] <= found < offsets[count + 1]
 
     @precondition(lambda self: any(append_id for _, append_id, _ in self.calls))
     @rule(back=POSITION)
@@ -87,7 +96,9 @@ class Reads(Machine):
             == sorted(versions.items())[:count]
 
     @invariant()
-    def the_table_holds_the_log(self):
-        assert self.read("eventloom.events ORDER BY tenant_offset") == self.log.events
+    def the_store_holds_the_log(self):
+        assert self.read("eventloom.all_events ORDER BY tenant_offset") == self.log.left()
+        assert self.run("SELECT tenant_offset FROM eventloom.events ORDER BY 1") \
+            == [(event.offset,) for event in self.log.left() if event.offset > self.log.archived]
         assert self.run("SELECT eventloom.head_offset(), eventloom.stream_version('a')") \
             == [(len(self.log.events), len(self.log.stream("a")))]

@@ -6,7 +6,7 @@ from psycopg.types.json import Jsonb
 
 from .definitions import Refused
 from .machine import Machine
-from .values import PATHS, POSITION, QUERY, STREAMS, TAGS
+from .values import AGES, EVENT, EXPIRY, PATHS, POSITION, PREFIXES, QUERY, STREAMS, TAGS
 
 
 class Removals(Machine):
@@ -19,6 +19,71 @@ class Removals(Machine):
     def erase(self, stream):
         self.check_value(lambda: self.remove_at_once(lambda log: log.erase(stream)),
                          "erase_stream(%s, %s, 'asked')", self.tenant, stream)
+
+    @precondition(lambda self: self.log.events)
+    @rule(back=POSITION, keep=st.integers(-1, 4))
+    def truncate(self, back, keep):
+        stream = self.log.events[-1 - back % len(self.log.events)].stream
+        before, in_archive = len(self.log.stream(stream)) + 1 - keep, self.count_archived()
+        self.check_value(lambda: self.remove_at_once(lambda log: log.truncate(stream, before)),
+                         "truncate_stream(%s, %s, %s, 'asked')", self.tenant, stream, before)
+        self.seen["truncated in the archive"] += self.count_archived() < in_archive
+        self.load_stream(stream)
+
+    def count_archived(self):
+        return len(self.log.left(self.log.events[:self.log.archived]))
+
+    @precondition(lambda self: not self.saved and not self.log.suspended)
+    @rule(entries=st.lists(st.tuples(STREAMS, EVENT), min_size=2, max_size=4), cut=POSITION,
+          archive=st.booleans())
+    def truncate_and_retry(self, entries, cut, archive):
+        """An append to several streams can lose its first event, or only later ones."""
+        append_id = f"cut-{len(self.log.events)}"
+        entries = [(stream, "any", [event]) for stream, event in entries]
+        self.append_many(append_id, entries, 1)
+        if stored := self.log.of_append(append_id):
+            if archive:
+                self.archive(0)
+            self.truncate(cut % len(stored), 0)
+            self.seen["retried in part"] += 0 < len(self.log.of_append(append_id)) < len(stored)
+            self.seen["append id forgotten"] += not self.log.of_append(append_id)
+            self.append_many(append_id, entries, 2)
+            assert self.read("eventloom.read_append(%s)", append_id) \
+                == self.upcast(self.log.of_append(append_id))
+
+    @precondition(lambda self: self.log.events and not self.saved)
+    @rule(changes=st.lists(st.tuples(st.booleans(), PREFIXES, st.none() | EXPIRY | EXPIRY),
+                           min_size=1, max_size=3), apply=st.booleans())
+    def change_expiry(self, changes, apply):
+        for for_all, prefix, expiry in changes:
+            tenant = None if for_all else self.tenant
+            if expiry:
+                self.expiry[tenant, prefix] = expiry
+                self.check_value(lambda: "", "set_expiry(%s, %s, %s, %s)", prefix, *expiry, tenant)
+            else:
+                self.check_value(lambda: self.expiry.pop((tenant, prefix), None) is not None,
+                                 "drop_expiry(%s, %s)", prefix, tenant)
+        if apply:
+            self.run_maintenance()
+
+    @precondition(lambda self: self.log.events and not self.saved)
+    @rule(for_all=st.booleans(), age=st.none() | AGES)
+    def change_archiving(self, for_all, age):
+        tenant = None if for_all else self.tenant
+        self.archiving[tenant] = age
+        self.check_value(lambda: "", "set_archiving(%s, %s)", age, tenant)
+
+    @precondition(lambda self: (self.expiry or self.archiving) and not self.saved)
+    @rule()
+    def run_maintenance(self):
+        in_archive = self.log.left(self.log.events[:self.log.archived])
+        self.call("CALL eventloom.run_maintenance()")
+        for tenant, log in self.logs.items():
+            rules = {prefix: expiry for whose in (None, tenant)
+                     for (owner, prefix), expiry in self.expiry.items() if owner == whose}
+            self.seen["expired"] += log.maintain(
+                rules, self.archiving.get(tenant) or self.archiving.get(None))
+        self.seen["expired in the archive"] += self.log.left(in_archive) != in_archive
 
     @precondition(lambda self: self.log.events)
     @rule(query=QUERY, paths=PATHS, stream=st.none() | STREAMS, tags=TAGS)
@@ -56,5 +121,5 @@ class Removals(Machine):
 
     @invariant()
     def the_table_holds_the_snapshots(self):
-        assert dict(self.run("SELECT stream, stream_version FROM eventloom.snapshots")) \
-            == self.log.snapshots
+        found = dict(self.run("SELECT stream, stream_version FROM eventloom.snapshots"))
+        assert found == self.log.snapshots, f"{found} is not {self.log.snapshots}"

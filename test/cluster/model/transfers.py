@@ -24,17 +24,18 @@ class Transfers(Machine):
         """No rule binds an import, and later retries must find their redactions in it."""
         self.export()
         name = f"{self.tenant}+"
-        self.check_value(lambda: len(self.log.events), "import_tenant(%s, 'exported')", name)
+        self.check_value(lambda: len(self.log.left()), "import_tenant(%s, 'exported')", name)
         self.conn.execute("SELECT eventloom.activate_tenant(%s)", [name])
         self.logs[name] = self.logs.pop(self.tenant)
+        self.logs[name].unarchive(0)
         self.tenants[self.tenants.index(self.tenant)] = name
         self.tenant = name
 
     @precondition(has_a_log_to_export)
     @rule(redactions=st.lists(st.tuples(POSITION, st.booleans(), PATHS, TAGS), max_size=2),
-          stream=STREAMS, events=EVENTS)
-    def restore(self, redactions, stream, events):
-        """It repeats the redactions that came after the export, and loses the append."""
+          stream=STREAMS, events=EVENTS, cut=st.none() | POSITION)
+    def restore(self, redactions, stream, events, cut):
+        """It repeats the redactions that came after the export, and undoes the rest."""
         self.export()
         head = len(self.log.events)
         for back, by_tags, paths, tags in redactions:
@@ -43,6 +44,9 @@ class Transfers(Machine):
             self.redact([item], paths, None, tags)
         self.seen["redaction repeated"] += len(self.log.events) > head
         restored = copy.deepcopy(self.log)
+        restored.unarchive(0)
         self.append(stream, "any", None, events)
+        if cut is not None:
+            self.truncate(cut, 0)
         self.conn.execute("CALL eventloom.restore_tenant(%s, 'exported')", [self.tenant])
         self.logs[self.tenant] = restored

@@ -2,6 +2,8 @@
 
 from hypothesis import strategies as st
 
+from .reference import AT_ONCE, NEVER, Expiry
+
 # Few values, so that they collide; names that are prefixes of each other, so that scans can stray.
 STREAMS = st.sampled_from(["a", "a-1", "A", "é"])
 TYPES = st.sampled_from(["T", "TT", "U", "V"])
@@ -25,3 +27,7 @@ POSITION = st.integers(0, 8)
 BOUND = st.none() | POSITION
 PATHS = st.lists(st.sampled_from(["/data", "/data/k", "/data/n", "/data/k/0", "/data/k/*/n",
                                   "/data/long", "/metadata/trace", "/metadata/user"]), max_size=3)
+PREFIXES = st.sampled_from(["", "a", "a-", "A", "é", "$"])
+AGES = st.sampled_from([AT_ONCE, NEVER])
+EXPIRY = st.sampled_from([Expiry(None, 1), Expiry(None, 2), Expiry(None, 0), Expiry(AT_ONCE, None),
+                          Expiry(NEVER, None), Expiry(NEVER, 1), Expiry(AT_ONCE, 3)])
