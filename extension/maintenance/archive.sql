@@ -37,18 +37,24 @@ CREATE OR REPLACE FUNCTION eventloom._take_events(tenant text, offsets bigint[])
     SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
+    -- One look-up a row. A join could be planned as a pass over all of the tenant's.
+    places tid[] := ARRAY(
+        SELECT (SELECT e.ctid FROM eventloom.events e WHERE e.tenant = tenant AND e.tenant_offset BETWEEN o AND o ORDER BY e.tenant_offset)
+        FROM unnest(offsets) o);
     taken eventloom._stored_event[];
 BEGIN
-    -- One look-up a row. A join could be planned as a pass over all of the tenant's.
     WITH gone AS (
-        DELETE FROM eventloom.events d WHERE d.ctid = ANY (ARRAY(
-            SELECT (SELECT e.ctid FROM eventloom.events e WHERE e.tenant = tenant AND e.tenant_offset BETWEEN o AND o ORDER BY e.tenant_offset)
-            FROM unnest(offsets) o))
+        DELETE FROM eventloom.events d WHERE d.ctid = ANY (places)
         RETURNING (d.tenant, d.stream, d.stream_version, d.tenant_offset, d.event_id, d.type, d.data, d.metadata, d.tags, d.append_id,
                    d.recorded_at, d.append_position)::eventloom._stored_event AS event
     )
     SELECT array_agg(g.event) INTO taken FROM gone g;
     IF coalesce(cardinality(taken), 0) <> cardinality(offsets) THEN
+        IF EXISTS (SELECT FROM eventloom.events e WHERE e.ctid = ANY (places)) THEN
+            RAISE SQLSTATE 'LM009' USING
+                MESSAGE = format('a trigger on eventloom.events keeps events of tenant "%s" from being deleted', tenant),
+                HINT = 'A BEFORE DELETE trigger must return OLD.';
+        END IF;
         RAISE serialization_failure USING MESSAGE = format('events of tenant "%s" were changed while they were being taken', tenant);
     END IF;
     DELETE FROM eventloom.event_tags d WHERE d.ctid = ANY (ARRAY(
@@ -114,15 +120,24 @@ CREATE OR REPLACE FUNCTION eventloom._unarchive_step(tenant text, after_offset b
     SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
+    through bigint := (SELECT s.archived_through FROM eventloom.log_starts s WHERE s.tenant = tenant);
     segment record;
     events eventloom._stored_event[];
     stream record;
 BEGIN
     SELECT s.first_offset, s.last_offset INTO segment FROM eventloom.archive_segments s
     WHERE s.tenant = tenant AND s.last_offset > after_offset ORDER BY s.last_offset DESC LIMIT 1;
-    IF NOT FOUND THEN
+
+    -- These reads find nothing, but fail if a neighbouring segment is missing. The step would wipe out the sign of that.
+    IF through > after_offset THEN
+        PERFORM FROM eventloom._stored_events(tenant, NULL, coalesce(segment.last_offset, after_offset) + 1, through);
+    END IF;
+    IF segment IS NULL THEN
         RETURN NULL;
     END IF;
+    PERFORM FROM eventloom._stored_events(tenant, NULL, 1 + coalesce((
+        SELECT max(s.last_offset) FROM eventloom.archive_segments s WHERE s.tenant = tenant AND s.last_offset < segment.first_offset), 0),
+        segment.first_offset - 1);
     PERFORM eventloom._silence_triggers('INSERT'), eventloom._check_triggers('eventloom.log_starts', 'UPDATE'),
             eventloom._check_triggers('eventloom.archived_streams', 'UPDATE, DELETE');
 

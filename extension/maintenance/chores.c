@@ -80,7 +80,7 @@ chores_do_some(void)
 			ereport(WARNING, (errmsg("maintenance of tenant \"%s\" has failed with SQLSTATE %s",
 									 pass.tenant, unpack_sql_state(error->sqlerrcode)),
 							  errhint("CALL eventloom.run_maintenance() gives the message.")));
-		if (pass.blocked_since != 0 && !pass_gives_up(&pass, PATIENCE_MILLISECONDS))
+		if (pass.is_blocked && !pass_gives_up(&pass, PATIENCE_MILLISECONDS))
 			pass.rest = PATIENCE_MILLISECONDS / 2;
 		now = GetCurrentTimestamp();
 	} while (!pass.is_over && pass.rest == 0 && now < deadline);

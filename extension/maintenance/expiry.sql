@@ -77,11 +77,11 @@ DECLARE
     first record;
     rule eventloom.default_rules;
     last_version bigint;
-    more bigint[];
+    more record;
 BEGIN
     place := coalesce(place, '');
     FOR seen IN 1 .. 2000 LOOP
-        SELECT e.stream, e.stream_version, e.recorded_at, coalesce(pg_column_size(e.data), 0) AS bytes INTO first FROM eventloom.events e
+        SELECT e.stream, e.stream_version, e.recorded_at INTO first FROM eventloom.events e
         WHERE e.tenant = tenant AND e.stream >= place ORDER BY e.stream, e.stream_version LIMIT 1;
         rule := eventloom._rule_for(rules, first.stream);
         IF rule.action IS NULL THEN
@@ -98,9 +98,9 @@ BEGIN
         CONTINUE WHEN EXISTS (SELECT FROM eventloom.archived_streams a WHERE (a.tenant, a.stream) = (tenant, first.stream));
         more := eventloom._first_offsets(tenant, first.stream, most_events - cardinality(offsets), now() - rule.max_age, last_version,
                                          eventloom._limit_of(limits, first.stream));
-        offsets := offsets || more;
-        bytes := bytes + first.bytes::bigint * cardinality(more);
-        IF more <> '{}' AND (cardinality(offsets) >= most_events OR bytes > 4 * 1024 * 1024) THEN
+        offsets := offsets || more.offsets;
+        bytes := bytes + more.bytes;
+        IF cardinality(offsets) >= most_events OR bytes > 4 * 1024 * 1024 THEN
             place := first.stream;
             EXIT;
         END IF;

@@ -55,7 +55,7 @@ work(void *state)
 	int64 removed = pass->removed;
 
 	/* A step that has to be undone leaves dead rows, so it waits until the tenant is free. */
-	if (pass->blocked_since != 0)
+	if (pass->is_blocked)
 	{
 		confirm(pass, false);
 		return;
@@ -107,13 +107,17 @@ try_step(Pass *pass, MemoryContext caller)
 
 	if (error == NULL)
 	{
+		/* The tenant may be free while the step still meets the lock of a row. */
 		*pass = after;
-		pass->blocked_since = 0;
+		if (!pass->is_blocked)
+			pass->blocked_since = 0;
+		pass->is_blocked = false;
 		return NULL;
 	}
 	if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
 		ReThrowError(error);
-	if (met_lock(error))
+	pass->is_blocked = met_lock(error);
+	if (pass->is_blocked)
 	{
 		if (pass->blocked_since == 0)
 			pass->blocked_since = GetCurrentTimestamp();
@@ -169,10 +173,11 @@ pass_step(Pass *pass)
 bool
 pass_gives_up(Pass *pass, int milliseconds)
 {
-	if (pass->blocked_since == 0 ||
+	if (!pass->is_blocked ||
 		!TimestampDifferenceExceeds(pass->blocked_since, GetCurrentTimestamp(), milliseconds))
 		return false;
 	pass->task[0] = '\0';
+	pass->is_blocked = false;
 	pass->blocked_since = 0;
 	return true;
 }

@@ -21,7 +21,8 @@ typedef struct Pass
 	bool has_place;
 	bool is_over;
 
-	TimestampTz blocked_since; /* or 0 */
+	bool is_blocked;		   /* the last attempt met a lock */
+	TimestampTz blocked_since; /* when the step at hand first did, or 0 */
 	int64 archived;
 	int64 removed;
 	int64 idle_microseconds; /* spent in steps that found nothing to do */

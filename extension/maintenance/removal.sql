@@ -146,7 +146,7 @@ BEGIN
             WHERE e.stream = stream AND e.stream_version < before_version));
     END LOOP;
     LOOP
-        batch := eventloom._remove_from_table(tenant, eventloom._first_offsets(tenant, stream, 1000, NULL, before_version - 1, NULL));
+        batch := eventloom._remove_from_table(tenant, (eventloom._first_offsets(tenant, stream, 1000, NULL, before_version - 1, NULL)).offsets);
         EXIT WHEN batch = 0;
         events := events + batch;
     END LOOP;
@@ -158,20 +158,22 @@ $$;
 COMMENT ON FUNCTION eventloom.truncate_stream IS 'Removes a stream''s events before a version. Returns how many.';
 
 -- The offsets with which a stream begins in the table, for as long as each event is old enough or of an early enough
--- version, and within the limit. They end after 8 MB of payloads, which _take_events holds in memory.
+-- version, and within the limit. They end after 8 MB of payloads, which _take_events holds in memory uncompressed.
 CREATE OR REPLACE FUNCTION eventloom._first_offsets(
-    tenant text, stream text, most integer, recorded_before timestamptz, last_version bigint, last_offset bigint
-) RETURNS bigint[]
+    tenant text, stream text, most integer, recorded_before timestamptz, last_version bigint, last_offset bigint,
+    OUT offsets bigint[], OUT bytes bigint
+)
     LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off
     SET enable_sort = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     removed bigint := coalesce((SELECT r.stream_version FROM eventloom.removed_streams r WHERE (r.tenant, r.stream) = (tenant, stream)), 0);
-    offsets bigint[] := ARRAY[]::bigint[];
-    bytes bigint := 0;
     event record;
 BEGIN
-    FOR event IN SELECT e.stream_version, e.tenant_offset, e.recorded_at, coalesce(pg_column_size(e.data), 0) AS bytes FROM eventloom.events e
+    offsets := ARRAY[]::bigint[];
+    bytes := 0;
+    FOR event IN SELECT e.stream_version, e.tenant_offset, e.recorded_at,
+                        coalesce(eventloom._raw_size(e.data), 0) + eventloom._raw_size(e.metadata) AS bytes FROM eventloom.events e
                  WHERE (e.tenant, e.stream) = (tenant, stream) AND e.stream_version > removed ORDER BY e.stream_version LIMIT most
     LOOP
         EXIT WHEN (event.recorded_at < recorded_before OR event.stream_version <= last_version) IS NOT TRUE
@@ -179,6 +181,5 @@ BEGIN
         offsets := offsets || event.tenant_offset;
         bytes := bytes + event.bytes;
     END LOOP;
-    RETURN offsets;
 END
 $$;

@@ -6,6 +6,10 @@
  * eventloom.archive_keys packs a range of the set: the entries above the bound of the row
  * before it, up to its own. A bound never changes, so updates touch no index.
  *
+ * A row's first entry is no member of the set, but the bound of the row before it, or zeros.
+ * The last row has the highest possible bound, and stays while there is any other. So a
+ * search knows when a row is missing, and does not take an append for new because of it.
+ *
  * A bound is a hash, a position and an offset in 8 bytes each, the highest byte first.
  * Entries are varints: 0, 6 bytes of hash, the position and the offset's distance from it; or
  * for the same hash as before, 1 more than the rise of the position, and the change of that
@@ -13,10 +17,13 @@
  */
 #include "postgres.h"
 
+#include "access/table.h"
 #include "catalog/pg_type.h"
 #include "mb/pg_wchar.h"
+#include "miscadmin.h"
 #include "port/pg_bswap.h"
 #include "port/pg_crc32c.h"
+#include "utils/builtins.h"
 
 #include "base/name.h"
 #include "store/keys.h"
@@ -27,6 +34,7 @@
 /* Each segment rewrites a row for each of its append ids, so they are kept small. */
 #define MAX_ROW_BYTES 480
 
+static const KeyEntry no_bound = {0};
 static const KeyEntry last_bound = {PG_UINT64_MAX, PG_INT64_MAX, PG_INT64_MAX};
 
 /* FNV-1a over UTF-8, so that it depends on neither the machine nor the database's encoding. */
@@ -125,14 +133,32 @@ pack_entries(const bytea *bound, const KeyEntry *entries, int count)
 	return (bytea *) bytes.data;
 }
 
+/* The row is that of walk->bound. */
 static void
+report_row(const KeyWalk *walk, const char *fault)
+{
+	char digits[2 * BOUND_BYTES + 1] = {0};
+
+	hex_encode(VARDATA(pack_bound(&walk->bound)), BOUND_BYTES, digits);
+	ereport(ERROR,
+			(errcode(ERRCODE_DATA_CORRUPTED),
+			 errmsg("the archive's keys of tenant \"%.*s\" are damaged", NAME_FORMAT(walk->tenant)),
+			 errdetail("The row with the bound \\x%s is %s.", digits, fault),
+			 errhint("Restore its rows of eventloom.archive_keys from a backup.")));
+}
+
+static inline void
 require(bool holds, const KeyWalk *walk)
 {
 	if (unlikely(!holds))
-		ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
-						errmsg("the archive's keys of tenant \"%.*s\" are damaged",
-							   NAME_FORMAT(walk->tenant)),
-						errhint("Restore its rows of eventloom.archive_keys from a backup.")));
+		report_row(walk, "malformed");
+}
+
+static void
+report_missing(KeyWalk *walk, KeyEntry bound)
+{
+	walk->bound = bound;
+	report_row(walk, "missing");
 }
 
 static inline uint64
@@ -178,8 +204,20 @@ unpack_entries(KeyWalk *walk, const uint8 *next, const uint8 *end)
 		}
 		walk->entries[walk->count] =
 			(KeyEntry){hash, (int64) position, (int64) (position + distance)};
+		require((int64) (position | distance | (position + distance)) >= 0 &&
+					(walk->count == 0 || compare_entries(&walk->entries[walk->count - 1],
+														 &walk->entries[walk->count]) < 0),
+				walk);
 	}
-	require(walk->count > 0, walk);
+	require(walk->count > 0 && compare_entries(&walk->entries[0], &walk->bound) < 0 &&
+				compare_entries(&walk->entries[walk->count - 1], &walk->bound) <= 0,
+			walk);
+}
+
+static bool
+is_first_row(const KeyWalk *walk)
+{
+	return compare_entries(&walk->entries[0], &no_bound) == 0;
 }
 
 /* Takes up the nearest row whose bound stands so to this one. */
@@ -188,7 +226,7 @@ load_row(KeyWalk *walk, StrategyNumber test, const KeyEntry *bound)
 {
 	bytea *key = pack_bound(bound);
 	Cursor *cursor = walk->cursor;
-	uint64 numbers[3];
+	uint64 numbers[3] = {0};
 	const bytea *stored;
 	const bytea *entries;
 	const uint8 *start;
@@ -200,8 +238,7 @@ load_row(KeyWalk *walk, StrategyNumber test, const KeyEntry *bound)
 	cursor_restart(cursor);
 	cursor_where_name(cursor, KEYS_TENANT, BTEqualStrategyNumber, walk->tenant);
 	cursor_where_bytes(cursor, KEYS_BOUND, test, key);
-	found = cursor_next(cursor, test == BTLessStrategyNumber ? BackwardScanDirection
-															 : ForwardScanDirection);
+	found = cursor_next(cursor, ForwardScanDirection);
 	pfree(key);
 	if (!found)
 		return false;
@@ -210,16 +247,58 @@ load_row(KeyWalk *walk, StrategyNumber test, const KeyEntry *bound)
 	entries = DatumGetByteaPP(cursor_required(cursor, KEYS_ENTRIES));
 	start = (const uint8 *) VARDATA_ANY(entries);
 	size = VARSIZE_ANY_EXHDR(entries);
-	require(VARSIZE_ANY_EXHDR(stored) == BOUND_BYTES && size >= sizeof(checksum), walk);
+	memcpy(numbers, VARDATA_ANY(stored), Min(VARSIZE_ANY_EXHDR(stored), BOUND_BYTES));
+	walk->bound = (KeyEntry){pg_ntoh64(numbers[0]), (int64) pg_ntoh64(numbers[1]),
+							 (int64) pg_ntoh64(numbers[2])};
+	require(VARSIZE_ANY_EXHDR(stored) == BOUND_BYTES && size >= sizeof(checksum) &&
+				walk->bound.position >= 0 && walk->bound.offset >= 0,
+			walk);
 	size -= sizeof(checksum);
 	memcpy(&checksum, start + size, sizeof(checksum));
 	require(checksum == checksum_of(stored, start, size), walk);
-
-	memcpy(numbers, VARDATA_ANY(stored), BOUND_BYTES);
-	walk->bound = (KeyEntry){pg_ntoh64(numbers[0]), (int64) pg_ntoh64(numbers[1]),
-							 (int64) pg_ntoh64(numbers[2])};
 	unpack_entries(walk, start, start + size);
 	return true;
+}
+
+static bool
+has_segments(const KeyWalk *walk)
+{
+	Relation table = catalog_open_table(TABLE_ARCHIVE_SEGMENTS, AccessShareLock);
+	Cursor cursor;
+	bool found;
+
+	cursor_open(&cursor, table, INDEX_ARCHIVE_SEGMENTS, walk->cursor->snapshot);
+	cursor_where_name(&cursor, SEGMENTS_TENANT, BTEqualStrategyNumber, walk->tenant);
+	found = cursor_next(&cursor, ForwardScanDirection);
+	cursor_close(&cursor);
+	table_close(table, NoLock);
+	return found;
+}
+
+/* Takes up the row in whose range an entry is. An empty archive has, as it were, an empty one. */
+static void
+load_row_of(KeyWalk *walk, KeyEntry entry)
+{
+	if (!load_row(walk, BTGreaterEqualStrategyNumber, &entry))
+	{
+		if (has_segments(walk))
+			report_missing(walk, last_bound);
+		walk->bound = last_bound;
+		walk->entries[walk->count++] = no_bound;
+	}
+	if (!is_first_row(walk) && compare_entries(&walk->entries[0], &entry) >= 0)
+		report_missing(walk, walk->entries[0]);
+}
+
+static void
+load_next_row(KeyWalk *walk)
+{
+	KeyEntry bound = walk->bound;
+
+	if (!load_row(walk, BTGreaterStrategyNumber, &bound))
+		report_missing(walk, last_bound);
+	if (compare_entries(&walk->entries[0], &bound) != 0)
+		report_missing(walk, walk->entries[0]);
 }
 
 void
@@ -232,12 +311,24 @@ keys_begin(KeyWalk *walk, Cursor *cursor, const text *tenant, uint64 hash, int64
 	walk->tenant = tenant;
 	walk->hash = hash;
 	walk->backward = backward;
-	if (!load_row(walk, BTGreaterEqualStrategyNumber, &start) && backward)
-		(void) load_row(walk, BTLessStrategyNumber, &start);
-	for (walk->next = 0;
+	load_row_of(walk, start);
+	for (walk->next = 1;
 		 walk->next < walk->count && compare_entries(&walk->entries[walk->next], &start) < 0;)
 		walk->next++;
 	walk->next -= backward;
+}
+
+/* Goes on to the next row in the walk's direction, if that can have more of its hash. */
+static void
+turn_row(KeyWalk *walk)
+{
+	if (!walk->backward && walk->bound.hash == walk->hash)
+		load_next_row(walk);
+	else if (walk->backward && walk->entries[0].hash == walk->hash && !is_first_row(walk))
+		load_row_of(walk, walk->entries[0]);
+	else
+		walk->count = 0;
+	walk->next = walk->backward ? walk->count - 1 : 1;
 }
 
 const KeyEntry *
@@ -245,16 +336,8 @@ keys_next(KeyWalk *walk)
 {
 	const KeyEntry *entry;
 
-	if (walk->count > 0 && walk->next < 0 && load_row(walk, BTLessStrategyNumber, &walk->bound))
-		walk->next = walk->count - 1;
-	else if (walk->count > 0 && walk->next >= walk->count)
-	{
-		if (walk->bound.hash == walk->hash)
-			(void) load_row(walk, BTGreaterStrategyNumber, &walk->bound);
-		else
-			walk->count = 0;
-		walk->next = 0;
-	}
+	while (walk->count > 0 && (walk->next < 1 || walk->next >= walk->count))
+		turn_row(walk);
 	if (walk->count == 0)
 		return NULL;
 	entry = &walk->entries[walk->next];
@@ -271,18 +354,19 @@ typedef struct KeyRows
 	ArrayBuildState *entries;
 } KeyRows;
 
-/* Halves the entries until they fit. The last part keeps the bound. */
+/* Halves the entries until they fit. The last part keeps the bound. With none, the row goes. */
 static void
 write_rows(KeyRows *rows, const KeyEntry *bound, const KeyEntry *entries, int count)
 {
 	bytea *key = pack_bound(bound);
 	bytea *packed =
 		count > 0 && count <= MAX_ROW_ENTRIES ? pack_entries(key, entries, count) : NULL;
+	int middle = count / 2;
 
 	if (count > MAX_ROW_ENTRIES || (packed != NULL && VARSIZE(packed) > MAX_ROW_BYTES))
 	{
-		write_rows(rows, &entries[count / 2 - 1], entries, count / 2);
-		write_rows(rows, bound, entries + count / 2, count - count / 2);
+		write_rows(rows, &entries[middle], entries, middle + 1);
+		write_rows(rows, bound, entries + middle, count - middle);
 	}
 	else
 	{
@@ -322,14 +406,22 @@ keys_change(Cursor *cursor, const text *tenant, KeyChange *changes, int count, D
 	const KeyChange *end = changes + sum_changes(changes, count);
 	KeyEntry *merged = palloc((count + MAX_ROW_ENTRIES) * sizeof(KeyEntry));
 	KeyWalk row = {cursor, tenant};
+	bool inherits = false; /* the row at hand has gone, and the next takes over its range */
 
-	for (const KeyChange *change = changes; change < end;)
+	for (const KeyChange *change = changes; change < end || inherits;)
 	{
-		int length = 0;
-		int next = 0;
+		int length = 1;
+		int next = 1;
+		bool is_last;
 
-		if (!load_row(&row, BTGreaterEqualStrategyNumber, &change->entry))
-			row.bound = last_bound;
+		CHECK_FOR_INTERRUPTS();
+		if (inherits)
+			load_next_row(&row);
+		else
+		{
+			load_row_of(&row, change->entry);
+			merged[0] = row.entries[0];
+		}
 		for (; change < end && compare_entries(change, &row.bound) <= 0; change++)
 		{
 			while (next < row.count && compare_entries(&row.entries[next], change) < 0)
@@ -341,6 +433,11 @@ keys_change(Cursor *cursor, const text *tenant, KeyChange *changes, int count, D
 		}
 		while (next < row.count)
 			merged[length++] = row.entries[next++];
+
+		is_last = compare_entries(&row.bound, &last_bound) == 0;
+		if (length == 1 && (!is_last || compare_entries(merged, &no_bound) == 0))
+			length = 0;
+		inherits = length == 0 && !is_last;
 		write_rows(&rows, &row.bound, merged, length);
 	}
 	*bounds = makeArrayResult(rows.bounds, CurrentMemoryContext);
