@@ -1,0 +1,1 @@
+"""Expiry and the archive in production: readers, races, workers, copies and damage."""

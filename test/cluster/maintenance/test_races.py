@@ -1,0 +1,165 @@
+"""What happens in the middle of a step. The step gives way, and brings back no payload."""
+
+import random
+
+import psycopg
+import pytest
+
+from harness import raises_sqlstate, wait_until
+
+from .store import APPEND, ARCHIVE, FILL, MAINTAIN, UNARCHIVE, column, in_thread, rows, value
+
+CALLS = [ARCHIVE, UNARCHIVE, MAINTAIN]
+ERASE = "SELECT erase_stream('a', 's1', 'asked')"
+REDACT = """SELECT redact_events('a', '{"types": ["T"]}', '{/data/secret}', 'asked', 's1')"""
+SECRETS = """SELECT count(*) FROM eventloom.all_events
+             WHERE tenant = 'a' AND data ->> 'secret' = 'of s1'"""
+
+# The first archiving in a tenant differs: the others cannot see yet that it has a past.
+each_step = pytest.mark.parametrize("call, archived", [
+    (ARCHIVE, 0), (ARCHIVE, 40), (UNARCHIVE, 40), (MAINTAIN, 0), (MAINTAIN, 40)])
+
+
+@pytest.fixture
+def rival(store, archived):
+    """A second administrator, in a store of 100 events whose rule would leave the last 75."""
+    store.fill(100)
+    store.archive(archived)
+    store.keep(15)
+    return store.connect(store.admin_role, tenant="")
+
+
+def left_by(call, head=100):
+    return list(range(26 if call == MAINTAIN else 1, head + 1))
+
+
+@each_step
+def test_appends_and_retries_do_not_wait(store, rival, call):
+    with store.stopped_in(call) as running:
+        store.writer.execute("SET lock_timeout = '10s'")
+        assert rows(store.writer, APPEND, ["other", "new"]) == [(1, 101, False)]
+        assert rows(store.writer, """
+            SELECT tenant_offset, was_idempotent_replay FROM append('s1', 0, 'id1',
+                '{"type": "T", "data": {"n": 1, "secret": "of s1"}, "tags": ["k1"]}')
+            """) == [(1, True)]
+        with raises_sqlstate("LM001"):
+            store.writer.execute("""SELECT append('s1', 0, NULL, '{"type": "T"}')""")
+    running.result(60)
+    assert store.offsets() == left_by(call, 101)
+
+
+@each_step
+@pytest.mark.parametrize("change", [ERASE, REDACT], ids=["erase", "redact"])
+def test_a_payload_stays_gone(store, rival, call, change):
+    assert store.race(call, rival, change) == [(20,)]
+    assert store.db.value(SECRETS) == 0
+    store.admin.execute(UNARCHIVE)
+    assert store.db.value(SECRETS) == 0
+    assert store.offsets()[-70:] == list(range(32, 102))
+
+
+@each_step
+def test_a_snapshot(store, rival, call):
+    """That of version 2 is useless once the rule has removed version 3."""
+    store.race(call, store.writer, "SELECT save_snapshot('s1', 2, '{}')")
+    loaded = rows(store.writer, "SELECT type, stream_version FROM load_stream('s1')")
+    start = ("$truncated", 5) if call == MAINTAIN else ("$snapshot", 2)
+    assert loaded == [start, *(("T", version) for version in range(start[1] + 1, 21))]
+
+
+@pytest.mark.parametrize("archived", [0, 40])
+def test_an_erasure_waits_for_a_snapshot_of_an_event_that_leaves(store, rival):
+    with store.writer.transaction():
+        assert value(store.writer, """SELECT save_snapshot('s1', 12, '"of s1"')""")
+        archiving = in_thread(store.archive)
+        wait_until(lambda: archiving.done() or store.is_waiting(store.admin))
+        erasing = in_thread(rows, rival, ERASE)
+        wait_until(lambda: erasing.done() or store.is_waiting(rival))
+    archiving.result(60)
+    erasing.result(60)
+    assert store.db.value("SELECT count(state) FROM eventloom.snapshots") == 0
+    assert store.db.value(SECRETS) == 0
+
+
+@each_step
+def test_a_restore(store, rival, call):
+    rival.execute("CREATE TABLE backup AS SELECT export_tenant('a') AS record")
+    exported = store.log()
+    store.writer.execute(APPEND, ["later", None])
+    store.race(call, rival, "CALL restore_tenant('a', 'backup')")
+    store.admin.execute(call)
+    assert store.log() == exported[left_by(call)[0] - 1:]
+    assert rows(store.writer, APPEND, ["s1", None]) == [(21, 101, False)]
+
+
+@each_step
+def test_a_deletion(store, rival, call):
+    rival.execute("SELECT suspend_tenant('a'), decide_retention('a', 'delete', 'gone')")
+    with store.stopped_in(call) as running:
+        deleting = in_thread(rival.execute, "CALL delete_tenant('a')")
+        wait_until(lambda: deleting.done() or store.is_waiting(rival))
+    deleting.result(60)
+    error = running.exception(60)
+    assert error is None or (call != MAINTAIN and error.sqlstate == "LM005")
+    for table in ("events", "event_tags", "archive_segments", "archive_keys", "archived_streams",
+                  "removed_streams", "log_starts", "tenant_rules"):
+        assert store.db.value(f"SELECT count(*) FROM eventloom.{table} WHERE tenant = 'a'") == 0
+
+
+@each_step
+def test_a_second_archiver(store, rival, call):
+    before = store.log()
+    store.race(call, rival, ARCHIVE)
+    assert store.log() == before[left_by(call)[0] - 1:]
+    assert store.db.value("""SELECT coalesce(sum(events), 0) FROM eventloom.archive_segments
+                          """) + store.in_table() == len(left_by(call))
+
+
+@pytest.mark.parametrize("archived", [0, 40])
+def test_a_hold_stops_the_removal(store, rival):
+    store.race(MAINTAIN, rival,
+               "SELECT decide_retention('a', 'retain', 'a lawsuit', now() + '1 day')")
+    assert len(store.offsets()) == 100
+
+
+def test_everything_at_once(store, soak):
+    """A deadlock would reach one of the clients as an error."""
+    store.fill(300)
+    store.keep(100)
+    erased = []
+
+    def maintain(seed):
+        choices = random.Random(seed)
+        with store.connect(store.admin_role) as conn:
+            while not erasing.done():
+                conn.execute(choices.choice(CALLS))
+
+    def write():
+        with store.connect() as conn:
+            while not erasing.done():
+                conn.execute(FILL, [5])
+                try:
+                    conn.execute("""SELECT save_snapshot(%s, 1, '"private"')""",
+                                 [f"p{len(erased)}"])
+                except psycopg.Error as error:
+                    assert error.sqlstate in ("LM006", "22023")
+
+    def erase():
+        for n in range(300 if soak else 12):
+            store.writer.execute("""SELECT append(%s, 0, NULL, '{"type": "P", "data": "private"}')
+                                 """, [f"p{n}"])
+            store.admin.execute(REDACT)
+            store.admin.execute("SELECT erase_stream('a', %s, 'asked')", [f"p{n}"])
+            erased.append(n)
+
+    erasing = in_thread(erase)
+    for client in [erasing, in_thread(write), in_thread(maintain, 1), in_thread(maintain, 2)]:
+        client.result(1200)
+    assert value(store.writer, """SELECT count(*) FROM all_events WHERE data = '"private"'""") == 0
+    assert store.db.value("SELECT count(state) FROM eventloom.snapshots") == 0
+    assert column(store.writer, """
+        SELECT stream FROM read_log(0, NULL) GROUP BY stream
+        HAVING count(*) <> stream_version(stream) - first_version(stream) + 1""") == []
+    assert len(store.offsets()) + store.db.value(
+        "SELECT coalesce(sum(removed_events), 0) FROM eventloom.log_starts") == value(
+            store.writer, "SELECT head_offset()")
