@@ -13,6 +13,7 @@
 /* Beside those of projections/locks.c, groups/claim_events.c and tenancy/write_intent.c. */
 #define REDACTION_LOCK_SPACE 0x4c53
 #define PAST_LOCK_SPACE 0x4c54
+#define REMOVAL_LOCK_SPACE 0x4c55
 
 /* Until the transaction ends. False if it would have had to wait. */
 static inline bool

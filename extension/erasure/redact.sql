@@ -48,9 +48,29 @@ BEGIN
     END LOOP;
 
     DELETE FROM eventloom.event_tags g WHERE g.tenant = tenant AND g.tag = ANY (remove_tags) AND g.tenant_offset = ANY (offsets);
-    DELETE FROM eventloom.snapshots s WHERE s.tenant = tenant AND s.stream = ANY (streams);
+    DELETE FROM eventloom.snapshots s WHERE s.tenant = tenant AND s.stream = ANY (streams)
+      AND NOT EXISTS (SELECT FROM eventloom.removed_streams r
+                      WHERE (r.tenant, r.stream) = (tenant, s.stream) AND r.stream_version <= s.stream_version);
     UPDATE eventloom.failures f SET error = NULL WHERE f.tenant = tenant AND f.stream = ANY (streams);
     UPDATE eventloom.held_streams h SET error = NULL WHERE h.tenant = tenant AND h.stream = ANY (streams) AND h.error IS NOT NULL;
+END
+$$;
+
+-- A snapshot that stands for removed events cannot be made again, so it stays. Nor can a query find what those had.
+CREATE OR REPLACE FUNCTION eventloom._warn_of_kept_snapshots(tenant text, stream text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    kept record;
+BEGIN
+    SELECT count(DISTINCT s.stream) AS streams, min(s.stream) AS first INTO kept
+    FROM eventloom.removed_streams r JOIN eventloom.snapshots s USING (tenant, stream)
+    WHERE r.tenant = tenant AND r.stream = coalesce(stream, r.stream) AND s.stream_version >= r.stream_version;
+    IF kept.streams > 0 THEN
+        RAISE WARNING 'snapshots that stand for removed events are kept, and may have the values: those of stream "%"%', kept.first,
+                      CASE WHEN kept.streams > 1 THEN format(' and %s more', kept.streams - 1) ELSE '' END
+            USING HINT = 'Save corrected ones over them, or erase the streams.';
+    END IF;
 END
 $$;
 
@@ -137,6 +157,7 @@ BEGIN
         PERFORM eventloom._append_redacted(tenant, jsonb_build_object('offsets', offsets, 'paths', paths));
         events := events + cardinality(offsets);
     END LOOP;
+    PERFORM eventloom._warn_of_kept_snapshots(tenant, stream) WHERE eventloom._has_past(tenant);
     detail := jsonb_build_object('reason', reason, 'events', events, 'timers', timers, 'redaction', redaction);
     PERFORM eventloom._audit('redact_events', tenant, detail);
     RETURN detail;

@@ -45,6 +45,9 @@ DECLARE
     refusal text;
 BEGIN
     PERFORM eventloom._external_projection(name, version);
+    IF to_offset < from_offset THEN
+        PERFORM eventloom._lock_removals(tenant, removing => false);
+    END IF;
     stored := eventloom._take_checkpoint(tenant, name, version);
     refusal := CASE
         WHEN token <> stored.token OR token IS NOT NULL AND stored.lease_until IS NULL THEN 'the claim has ended'

@@ -34,6 +34,7 @@ DECLARE
     history numeric;
 BEGIN
     -- The locks come before the row, for which another creation would wait.
+    PERFORM eventloom._lock_removals(NULL, removing => false);
     IF projection.owner IS NOT NULL THEN
         PERFORM eventloom._pin(projection.owner);
     END IF;

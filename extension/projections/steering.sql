@@ -64,6 +64,7 @@ COMMENT ON FUNCTION eventloom.skip_event IS 'Resumes a projection after its fail
 CREATE OR REPLACE FUNCTION eventloom.lock_projection(tenant text, name text, version integer) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    PERFORM eventloom._lock_removals(eventloom._check_name(tenant, 'tenant', 128), removing => false);
     PERFORM eventloom._take_checkpoint(tenant, name, version);
     IF (eventloom._projection(name, version)).mode = 'inline' THEN
         PERFORM eventloom._lock_appends(tenant);
@@ -78,10 +79,8 @@ CREATE OR REPLACE FUNCTION eventloom.replay_projection(tenant text, name text, v
 DECLARE
     start bigint;
 BEGIN
+    PERFORM eventloom._lock_removals(eventloom._check_name(tenant, 'tenant', 128), removing => false);
     PERFORM eventloom._take_checkpoint(tenant, name, version);
-
-    -- A step of expiry that is under way has gone by the old checkpoint.
-    PERFORM eventloom._lock_past(tenant) WHERE eventloom._has_past(tenant) AND (eventloom._projection(name, version)).mode <> 'inline';
     PERFORM eventloom._check_history(name, version, tenant, refuse => false);
     start := eventloom._start_of(tenant, name, version);
     PERFORM eventloom._set_place(tenant, name, version, start, NULL);

@@ -74,6 +74,11 @@ CREATE TYPE eventloom._stored_event AS (
 CREATE OR REPLACE FUNCTION eventloom._lock_past(tenant text) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_lock_past';
 
+-- Puts a removal of events before or after a transaction that comes to need them: one that sets a hold, moves a
+-- checkpoint back, or with a NULL tenant creates a projection. Both take it before the tenant's lock.
+CREATE OR REPLACE FUNCTION eventloom._lock_removals(tenant text, removing boolean) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_lock_removals';
+
 -- Whether the tenant has a row in log_starts, by the latest commits. The row stays for as long as the tenant's log does.
 CREATE OR REPLACE FUNCTION eventloom._has_past(tenant text) RETURNS boolean
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_has_past';

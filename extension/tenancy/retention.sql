@@ -9,6 +9,7 @@ BEGIN
             eventloom._check_name(reason, 'reason', 4096);
     decision := eventloom._check_word(decision, 'decision', '{delete, retain}');
 
+    PERFORM eventloom._lock_removals(tenant, removing => false) WHERE decision = 'retain' OR hold_until IS NOT NULL;
     PERFORM eventloom._check_triggers('eventloom.retention_decisions', 'INSERT, UPDATE');
     INSERT INTO eventloom.retention_decisions
     VALUES (tenant, decision, reason, hold_until, eventloom._actor(), clock_timestamp())

@@ -199,6 +199,10 @@ DECLARE
     unwritten regclass[];
     difference text;
     erasures boolean;
+    -- The present log cannot show what these are, but their projections have named them.
+    declared regclass[] := ARRAY(SELECT t.relation FROM eventloom.projections p, eventloom._lacking_history(p.name, p.version, tenant),
+                                                        eventloom._row_tables t
+                                 WHERE t.relation IN (SELECT to_regclass(n) FROM unnest(p.tables) n));
 BEGIN
     IF deleted THEN
         RETURN models;
@@ -222,14 +226,14 @@ BEGIN
             SELECT coalesce(jsonb_object_agg(c.relation, c.rows), '{}') INTO rebuilt FROM eventloom._row_counts(tenant, models) c;
             RAISE SQLSTATE 'P0U00';
         EXCEPTION WHEN SQLSTATE 'P0U00' THEN
-            unwritten := ARRAY(SELECT t FROM unnest(models) t WHERE present ? t::text AND NOT rebuilt ? t::text);
+            unwritten := ARRAY(SELECT t FROM unnest(models) t WHERE present ? t::text AND NOT rebuilt ? t::text AND t <> ALL (declared));
         END;
         EXIT WHEN unwritten = '{}';
         models := ARRAY(SELECT t FROM unnest(models) t WHERE t <> ALL (unwritten));
     END LOOP;
 
     SELECT string_agg(format('%s has %s rows of it, and its log gives %s', r.key, coalesce(present -> r.key, '0'), r.value), '; ')
-    INTO difference FROM jsonb_each(rebuilt) r WHERE r.value IS DISTINCT FROM present -> r.key;
+    INTO difference FROM jsonb_each(rebuilt) r WHERE r.value IS DISTINCT FROM present -> r.key AND r.key <> ALL (declared::text[]);
     IF difference IS NOT NULL THEN
         erasures := EXISTS (SELECT FROM eventloom._erased_streams e WHERE e.tenant = _find_read_models.tenant);
         PERFORM eventloom._refuse_restore(tenant,
