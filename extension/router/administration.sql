@@ -102,3 +102,55 @@ BEGIN
 END
 $$;
 COMMENT ON FUNCTION eventloom_router.redact_events IS 'Runs eventloom.redact_events in the tenant''s database.';
+
+-- As _administer, for expiry and archiving. The arguments go by name. A caller with an interval pins IntervalStyle
+-- to the one that the other database reads it in.
+CREATE OR REPLACE FUNCTION eventloom_router._maintain(function name, tenant text, arguments jsonb) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    placement eventloom_router.placements := eventloom_router._lock_placement(tenant);
+    answer text;
+BEGIN
+    IF NOT eventloom_router._has_archive(placement.database) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('database "%s" can neither remove nor archive events', placement.database),
+            HINT = 'Run ALTER EXTENSION eventloom UPDATE there.';
+    END IF;
+    PERFORM eventloom_router._warn_irreversible(function);
+    SELECT q INTO answer FROM eventloom_router._query(placement.database,
+        format('SELECT eventloom.%I(tenant => %L, %s)', function, tenant,
+               (SELECT string_agg(format('%I => %L', a.key, a.value), ', ') FROM jsonb_each_text(arguments) a)),
+        after => ARRAY[eventloom_router._audit_command(function, tenant)]) q;
+    PERFORM eventloom._audit(function, tenant, jsonb_strip_nulls(arguments) || jsonb_build_object('database', placement.database));
+    RETURN answer;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION eventloom_router.truncate_stream(tenant text, stream text, before_version bigint, reason text) RETURNS bigint
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._maintain('truncate_stream', tenant,
+                                      jsonb_build_object('stream', stream, 'before_version', before_version, 'reason', reason))::bigint
+$$;
+COMMENT ON FUNCTION eventloom_router.truncate_stream IS 'Runs eventloom.truncate_stream in the tenant''s database.';
+
+-- These three take eventloom's arguments, but need a tenant. A migration sets a rule for all.
+CREATE OR REPLACE FUNCTION eventloom_router.set_expiry(
+    stream_prefix text, max_age interval DEFAULT NULL, max_count bigint DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS void
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
+    SELECT eventloom_router._maintain('set_expiry', tenant,
+                                      jsonb_build_object('stream_prefix', stream_prefix, 'max_age', max_age, 'max_count', max_count))
+$$;
+COMMENT ON FUNCTION eventloom_router.set_expiry IS 'Runs eventloom.set_expiry for one tenant, in its database.';
+
+CREATE OR REPLACE FUNCTION eventloom_router.drop_expiry(stream_prefix text, tenant text) RETURNS boolean
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._maintain('drop_expiry', tenant, jsonb_build_object('stream_prefix', stream_prefix))::boolean
+$$;
+COMMENT ON FUNCTION eventloom_router.drop_expiry IS 'Runs eventloom.drop_expiry for one tenant, in its database.';
+
+CREATE OR REPLACE FUNCTION eventloom_router.set_archiving(older_than interval, tenant text) RETURNS void
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
+    SELECT eventloom_router._maintain('set_archiving', tenant, jsonb_build_object('older_than', older_than))
+$$;
+COMMENT ON FUNCTION eventloom_router.set_archiving IS 'Runs eventloom.set_archiving for one tenant, in its database.';

@@ -45,6 +45,7 @@ CREATE OR REPLACE FUNCTION eventloom_router._copies_command(tenant text) RETURNS
         DECLARE
             copies json[];
             moves jsonb;
+            heads jsonb;
         BEGIN
             SET LOCAL jit = off;
             IF to_regclass('eventloom.tenant_moves') IS NOT NULL THEN
@@ -55,17 +56,21 @@ CREATE OR REPLACE FUNCTION eventloom_router._copies_command(tenant text) RETURNS
                                        WHERE d.datname = current_database())))
                 INTO moves FROM eventloom.tenant_moves t, eventloom._replication_name(t.move_id) name WHERE %1$s;
             END IF;
+            IF to_regclass('eventloom.log_starts') IS NOT NULL THEN
+                SELECT jsonb_object_agg(t.tenant, eventloom._head(t.tenant)) INTO heads FROM eventloom.tenants t WHERE %1$s;
+            END IF;
             IF to_regclass('eventloom.tenants') IS NOT NULL THEN
                 copies := ARRAY(
                     SELECT to_json(coalesce(moves -> t.tenant, '{"replicating": false}') || jsonb_build_object(
-                        'tenant', t.tenant, 'state', t.state, 'live', live, 'head', coalesce(e.tenant_offset, 0), 'decision', to_jsonb(d),
-                        'has_data', CASE WHEN live OR e.tenant_offset IS NOT NULL OR moves -> t.tenant ->> 'phase' IN ('receiving', 'ready') THEN true
+                        'tenant', t.tenant, 'state', t.state, 'live', live, 'head', head, 'decision', to_jsonb(d),
+                        'has_data', CASE WHEN live OR head > 0 OR moves -> t.tenant ->> 'phase' IN ('receiving', 'ready') THEN true
                                          ELSE EXISTS (SELECT FROM eventloom.checkpoints c WHERE c.tenant = t.tenant)
                                            OR EXISTS (SELECT FROM eventloom._has_protected_rows(t.tenant)) END))
                     FROM eventloom.tenants t
                     CROSS JOIN LATERAL (SELECT t.state IN ('provisioning', 'active', 'suspended')) l (live)
-                    LEFT JOIN LATERAL (SELECT e.tenant_offset FROM eventloom.events e WHERE e.tenant = t.tenant
-                                       ORDER BY e.tenant_offset DESC LIMIT 1) e ON true
+                    CROSS JOIN LATERAL (SELECT coalesce((heads -> t.tenant)::bigint, (
+                        SELECT e.tenant_offset FROM eventloom.events e WHERE e.tenant = t.tenant ORDER BY e.tenant_offset DESC LIMIT 1), 0)
+                        OFFSET 0) h (head)
                     LEFT JOIN eventloom.retention_decisions d ON d.tenant = t.tenant
                     WHERE %1$s);
             END IF;

@@ -13,7 +13,7 @@ SELECT eventloom._set_privileges('eventloom_router', pg_catalog.jsonb_build_obje
         add_shard, drain_shard, cancel_drain, remove_shard, reconcile, keep_copy, decide_retention, restore_tenant,
         shard_readiness, create_tenant, provision_tenant, move_tenant, abort_move, spread_tenants,
         suspend_tenant, activate_tenant, resume_projection, skip_event, replay_projection, erase_stream, redact_events, export_tenant,
-        delete_old_copies, delete_tenant
+        truncate_stream, set_expiry, drop_expiry, set_archiving, delete_old_copies, delete_tenant
     }'::name[]
     -- What the views and the procedures call.
     || '{

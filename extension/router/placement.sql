@@ -165,7 +165,8 @@ BEGIN
             after => ARRAY[
                 format('SELECT eventloom.create_tenant(%1$L) WHERE NOT EXISTS (SELECT FROM eventloom.tenants WHERE tenant = %1$L)', tenant),
                 format('SELECT eventloom._set_state(tenant, ''provisioning'', ''create_tenant'') FROM eventloom.tenants
-                        WHERE tenant = %1$L AND state = ''moved'' AND NOT EXISTS (SELECT FROM eventloom.events WHERE tenant = %1$L)', tenant)]);
+                        WHERE tenant = %1$L AND state = ''moved'' AND NOT EXISTS (SELECT FROM eventloom.events WHERE tenant = %1$L) %2$s',
+                       tenant, CASE WHEN eventloom_router._has_archive(placement.database) THEN 'AND eventloom._head(tenant) = 0' END)]);
         UPDATE eventloom_router.placements p SET state = 'placed' WHERE p.tenant = tenant;
     END IF;
 END

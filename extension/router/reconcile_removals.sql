@@ -26,8 +26,15 @@ CREATE OR REPLACE FUNCTION eventloom_router._undone_erasures(databases text[]) R
          eventloom_router._query(known.database, format($query$
              SELECT DISTINCT jsonb_build_object('tenant', x.tenant, 'stream', x.stream)
              FROM jsonb_to_recordset(%L) x (tenant text, stream text, erased_at timestamptz)
-             JOIN eventloom.events e ON (e.tenant, e.stream, e.stream_version) = (x.tenant, x.stream, 1)
-             WHERE e.data IS NOT NULL AND e.recorded_at <= x.erased_at$query$, known.erasures)) q
+             CROSS JOIN LATERAL (%s) e
+             WHERE e.data IS NOT NULL AND e.recorded_at <= x.erased_at$query$, known.erasures,
+             -- The stream's first event that is left. If its start is gone, the time is that of the last event removed.
+             CASE WHEN eventloom_router._has_archive(known.database) THEN $first$
+                 SELECT e.data, least(e.recorded_at, r.recorded_at) AS recorded_at
+                 FROM eventloom._stored_events(x.tenant, x.stream, 1, 9223372036854775807, 1) e
+                 LEFT JOIN eventloom.removed_streams r ON (r.tenant, r.stream) = (x.tenant, x.stream)
+                 WHERE NOT eventloom._is_erased(x.tenant, x.stream)$first$
+             ELSE 'SELECT * FROM eventloom.events e WHERE (e.tenant, e.stream, e.stream_version) = (x.tenant, x.stream, 1)' END)) q
 $$;
 
 -- The router's redactions for which the tenant's database has audited neither the call nor a later one that covers it.
@@ -50,11 +57,13 @@ CREATE OR REPLACE FUNCTION eventloom_router._undone_redactions(databases text[])
          eventloom_router._query(known.database, format($query$
              SELECT jsonb_build_object('tenant', x.tenant, 'arguments', x.arguments)
              FROM jsonb_to_recordset(%L) x (tenant text, arguments jsonb, redacted_at timestamptz, changed_timers boolean)
-             WHERE (x.changed_timers OR EXISTS (SELECT FROM eventloom.events e
-                                                WHERE (e.tenant, e.tenant_offset) = (x.tenant, 1) AND e.recorded_at <= x.redacted_at))
+             WHERE (x.changed_timers OR EXISTS (SELECT FROM %s AND e.recorded_at <= x.redacted_at))
                AND NOT EXISTS (
                    SELECT FROM eventloom.audit a
                    WHERE (a.tenant, a.action) = (x.tenant, 'redact_events')
                      AND a.detail #> '{redaction, query}' = x.arguments -> 'query' AND a.detail -> 'redaction' @> x.arguments
-                     AND (a.detail #>> '{redaction, redacted_at}')::timestamptz >= x.redacted_at)$query$, known.redactions)) q
+                     AND (a.detail #>> '{redaction, redacted_at}')::timestamptz >= x.redacted_at)$query$, known.redactions,
+             CASE WHEN eventloom_router._has_archive(known.database)
+                  THEN 'eventloom._stored_events(x.tenant, NULL, 1, 9223372036854775807, 1) e WHERE true'
+                  ELSE 'eventloom.events e WHERE (e.tenant, e.tenant_offset) = (x.tenant, 1)' END)) q
 $$;

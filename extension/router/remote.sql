@@ -154,6 +154,12 @@ CREATE OR REPLACE FUNCTION eventloom_router._query(database text, query text, af
     SELECT * FROM eventloom_router._query_database(database, false, after, query)
 $$;
 
+-- Whether events can leave eventloom.events in a database. In 0.1.0's schema they cannot.
+CREATE OR REPLACE FUNCTION eventloom_router._has_archive(database text) RETURNS boolean
+    LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT q::boolean FROM eventloom_router._query(database, 'SELECT to_regclass(''eventloom.log_starts'') IS NOT NULL') q
+$$;
+
 -- Calls a function of eventloom's that returns one value. NULL arguments are passed as NULL.
 CREATE OR REPLACE FUNCTION eventloom_router._call(database text, function name, VARIADIC arguments text[]) RETURNS text
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

@@ -79,13 +79,17 @@ def test_gauges_follow_the_store_and_name_no_tenant(store):
         SELECT eventloom.append('customer', 'any', NULL, '{"type": "T", "tags": ["t"]}')
         FROM generate_series(1, 7);
         SELECT eventloom.save_snapshot('customer', 1, '1')""")
+    store.execute("CALL eventloom.archive_log('a', 2)")
+    store.execute("""SELECT eventloom.set_tenant('a');
+                     SELECT eventloom.save_checkpoint('customer', 1, 0, 1);
+                     SELECT eventloom.truncate_stream('a', 'customer', 2, 'old')""")
     append(store.connect(), "customer9")
     after = metrics(store)
     assert after.keys() == before.keys()
     assert {name: after[name] for name in after if name.startswith("tenants_")} == {
         "tenants_provisioning": 3, "tenants_active": 498, "tenants_suspended": 1,
         "tenants_moved": 0, "tenants_deleted": 0}
-    assert (after["projections"], after["projection_lag"], after["projection_max_lag"]) == (1, 9, 7)
+    assert (after["projections"], after["projection_lag"], after["projection_max_lag"]) == (1, 8, 6)
     assert all(after[name] > before[name] for name in after if name.endswith("_bytes"))
 
 

@@ -47,7 +47,8 @@ GRANTED = {
         draining_shards erase_stream export_tenant fleet keep_copy migration_results migrations
         move_status move_tenant moves old_copies placements provision_tenant reconcile remove_shard
         replay_projection restore_tenant resume_projection servers shard_readiness shards
-        redact_events skip_event spread_tenants suspend_tenant""",
+        redact_events skip_event spread_tenants suspend_tenant
+        truncate_stream set_expiry drop_expiry set_archiving""",
     "eventloom_writer": """append append_if append_many append_on_commit close_stream save_snapshot
         schedule_append cancel_scheduled""",
     # They decide where the credentials are sent, and what runs with them.
