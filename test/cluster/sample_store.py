@@ -55,6 +55,14 @@ SETUP = """
     CALL eventloom.delete_tenant('gone');
     INSERT INTO eventloom.migrations VALUES ('first');
 
+    -- Before there is a projection to keep them: the start of one stream, and all of another.
+    SELECT eventloom.append(eventloom.set_tenant('acme'), stream, 0, stream,
+                            '[{"type": "Noted", "tags": ["order:1"]}, {"type": "Noted"}]')
+    FROM unnest('{trimmed-1, emptied-1}'::text[]) stream;
+    SELECT eventloom.close_stream('emptied-1', 2, tenant => eventloom.set_tenant('acme'));
+    SELECT eventloom.truncate_stream('acme', 'trimmed-1', 2, 'old'),
+           eventloom.truncate_stream('acme', 'emptied-1', 4, 'old');
+
     SET ROLE operator;
     SELECT eventloom.create_projection('inline', 1, 'app.count_inline', 'inline'),
            eventloom.create_projection('async', 1, 'app.count_async'),
@@ -67,7 +75,8 @@ ACTIVITY = """
     SELECT eventloom.close_stream('closed-1', 1);
     SELECT eventloom.save_snapshot('order-1', 1, '{"paid": false}');
     SELECT eventloom.save_checkpoint('mailer', 1, 0, 2);
-    INSERT INTO app.customers (id, code, secret) VALUES (1, 'C-1', 'hush');"""
+    INSERT INTO app.customers (id, code, secret) VALUES (1, 'C-1', 'hush');
+    SELECT eventloom.append('note-1', 0, NULL, '{"type": "Noted", "tags": ["customer:7"]}');"""
 
 # It leaves the async projection one event behind, and the broken one paused.
 ADMINISTRATION = """
@@ -76,14 +85,14 @@ ADMINISTRATION = """
     SELECT eventloom.erase_stream('acme', 'secret-1', 'asked to');
     SELECT eventloom.shard_readiness(2);"""
 
-# What a move that was given up can leave. Release 0.1.0 has none of these tables.
+# What a move that was given up can leave.
 MOVE_RECORDS = """
     INSERT INTO eventloom.tenant_moves (tenant, move_id, phase, peer, rows_left)
     VALUES ('globex', gen_random_uuid(), 'kept', 'west', false);
     INSERT INTO eventloom.move_markers VALUES ('globex', gen_random_uuid());
     INSERT INTO eventloom.widened_identities VALUES ('app.totals', 'd', NULL);"""
 
-# Nor has it groups or timers. This leaves a parked event, and its claim open.
+# This leaves a parked event, and its claim open.
 GROUPS_AND_TIMERS = """
     SELECT eventloom.create_projection('outbox', 1, mode => 'group'),
            eventloom.create_projection('latest', 1, mode => 'group', start => 'now');
@@ -94,7 +103,7 @@ GROUPS_AND_TIMERS = """
     SELECT eventloom.nack_event('outbox', 1, token, tenant_offset, 'refused')
     FROM eventloom.claim_events('outbox', 1, 1, '1 day');"""
 
-# Nor definitions or redactions. Old events are read with their data wrapped.
+# Old events are read with their data wrapped.
 CHANGES = """
     SET ROLE operator;
     SELECT eventloom.define_event_type(type) FROM unnest('{A, Placed, Paid, Renewed}'::text[]) type;
@@ -103,6 +112,14 @@ CHANGES = """
            eventloom.create_upcaster('Opened', 'Begun', 'app.wrap'),
            eventloom.create_upcaster('Begun', 'Started');
     SELECT eventloom.redact_events('globex', '{"types": ["Old"]}', '{/data}', 'asked to');"""
+
+# The archive ends with closed-1. Nothing is due under the rules, so workers change nothing.
+ARCHIVE = """
+    CALL eventloom.archive_log('acme', 10);
+    CALL eventloom.archive_log('globex', 2);
+    SELECT eventloom.set_expiry('trimmed-', max_count => 1, tenant => 'acme'),
+           eventloom.set_expiry('session-', '30 days'), eventloom.set_archiving('100 years');"""
+REMOVED_EVENTS = 4
 
 PLACE = """SELECT tenant_offset, event_id, was_idempotent_replay
            FROM eventloom.append('order-1', 0, 'place', %s)"""
@@ -116,6 +133,9 @@ READS = [
     "SELECT e::text FROM eventloom.read_stream('order-1', backward => true) e",
     """SELECT e::text FROM eventloom.read_query('[{"tags": ["order:1"]}]') e""",
     "SELECT e::text FROM eventloom.events e ORDER BY tenant_offset",
+    "SELECT e::text FROM eventloom.all_events e ORDER BY tenant_offset",
+    "SELECT e::text FROM eventloom.load_stream('trimmed-1') e",
+    "SELECT eventloom.first_version('trimmed-1'), eventloom.stream_version('emptied-1')",
     "SELECT e::text FROM eventloom.read_log(types => '{Started}', backward => true) e",
     "SELECT t::text FROM eventloom.event_types t ORDER BY type",
     "SELECT * FROM eventloom.list_streams()",
@@ -153,10 +173,10 @@ def fill(db):
     db.execute(PLACE, [EVENTS], "clerk")
     db.execute(ACTIVITY, user="clerk")
     db.psql(ADMINISTRATION, "operator")
-    if db.value("SELECT to_regclass('eventloom.tenant_moves') IS NOT NULL"):
-        db.execute(MOVE_RECORDS)
-        db.execute(GROUPS_AND_TIMERS)
-        db.execute(CHANGES)
+    db.execute(MOVE_RECORDS)
+    db.execute(GROUPS_AND_TIMERS)
+    db.psql(ARCHIVE, "operator")
+    db.execute(CHANGES)
 
 
 @dataclass
@@ -183,7 +203,7 @@ def check_reads(db, expected):
         assert rows == original, f"{query} gives {rows}"
     findings = db.execute("SELECT * FROM eventloom.validate_tenancy()", user="operator")
     assert findings == [], findings
-    for view in ("metrics", "tenant_stats"):
+    for view in ("metrics", "tenant_stats", "maintenance_rules", "expiry_status"):
         assert db.execute(f"TABLE eventloom.{view}", user="operator")
     assert db.value("SELECT eventloom.imported_offset(20)", user="Globex Reader") == 2
     with raises_sqlstate("LM003"):
@@ -207,7 +227,7 @@ def check_writes(db):
     for event in ('{"type": "Undefined"}', '{"type": "Noted", "data": {"forbidden": 1}}'):
         with raises_sqlstate("LM010"):
             db.execute("SELECT eventloom.append('order-2', 0, NULL, %s)", [event], "clerk")
-    for stream in ("closed-1", "secret-1"):
+    for stream in ("closed-1", "secret-1", "emptied-1"):
         with raises_sqlstate("LM006"):
             append(db, stream)
     with raises_sqlstate("42501"):
@@ -227,6 +247,16 @@ def check_writes(db):
         user="clerk")
     assert offset == head + 2 and "C-2" in captured and "hush" not in captured
     check_projections(db, offset)
+    check_archive(db)
+
+
+def check_archive(db):
+    """It can be added to and undone, and no read can tell."""
+    log = db.execute(READS[0], user="clerk")
+    for call, in_table in (("archive_log('acme', 1000)", 0), ("unarchive_log('acme')", len(log))):
+        db.execute(f"CALL eventloom.{call}", user="operator")
+        assert db.value("SELECT count(*) FROM eventloom.events", user="clerk") == in_table
+        assert db.execute(READS[0], user="clerk") == log
 
 
 def check_projections(db, head):
@@ -235,7 +265,7 @@ def check_projections(db, head):
         db.execute("CALL eventloom.run_projections()", user="operator")
     assert db.value("SELECT eventloom.wait_for_projection('async', 1, %s, '60 s')", [head], "clerk")
     assert db.execute("SELECT projection, events FROM app.totals ORDER BY 1", user="clerk") == [
-        ("async", head), ("inline", head)]
+        ("async", head - REMOVED_EVENTS), ("inline", head - REMOVED_EVENTS)]
     assert db.value("SELECT state FROM eventloom.projection_status WHERE name = 'broken'",
                     user="clerk") == "paused"
 

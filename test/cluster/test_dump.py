@@ -54,6 +54,35 @@ def test_every_table_is_dumped_and_there_is_no_sequence(original):
           AND (c.relkind IN ('r', 'p') AND c.oid <> ALL (e.extconfig) OR c.relkind = 'S')""") == []
 
 
+def test_an_export_has_the_archive_as_events_and_keeps_what_removal_left(original, tmp_path):
+    copy = restore(original, original.server, "plain", tmp_path)
+    copy.execute("""CREATE TABLE app.exported AS SELECT eventloom.export_tenant('acme');
+                    SELECT eventloom.import_tenant('twin', 'app.exported')""")
+    rows = """SELECT to_jsonb(t) - '{{tenant, archived_through}}'::text[] FROM eventloom.{} t
+              WHERE tenant = %s ORDER BY 1"""
+    for source, imported in (("all_events", "events"), ("removed_streams", "removed_streams"),
+                             ("log_starts", "log_starts")):
+        assert copy.execute(rows.format(imported), ["twin"]) == copy.execute(
+            rows.format(source), ["acme"]) != []
+
+
+def test_a_deletion_leaves_nothing_of_the_sample_s_tenant(original, tmp_path):
+    """Nor does it take anything of another."""
+    def owned(tenant):
+        return {table: found for table, rows in store_contents(copy).items()
+                if (found := [row for row in rows if row.startswith(f"({tenant},")])}
+
+    copy = restore(original, original.server, "plain", tmp_path)
+    others = owned("globex")
+    assert owned("acme").keys() >= {"archive_segments", "archive_keys", "archived_streams",
+                                    "removed_streams", "log_starts", "tenant_rules"}
+    copy.psql("""SELECT eventloom.suspend_tenant('acme'),
+                        eventloom.decide_retention('acme', 'delete', 'left');
+                 CALL eventloom.delete_tenant('acme');""")
+    assert owned("acme").keys() == {"tenants", "retention_decisions"}
+    assert owned("globex") == others
+
+
 def test_the_install_script_inserts_nothing(db):
     """A row that it made would collide with the restored one."""
     assert [table for table, rows in store_contents(db).items() if rows] == []

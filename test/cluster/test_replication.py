@@ -25,6 +25,13 @@ WRITES = [
     "SELECT eventloom.claim_tenant('mailer', 1)",
     "SELECT eventloom.create_projection('late', 1, mode => 'external')",
     "CALL eventloom.run_projections()",
+    "SELECT eventloom.truncate_stream('acme', 'order-1', 1, 'old')",
+    "SELECT eventloom.set_expiry('order-', '1 day')",
+    "SELECT eventloom.drop_expiry('session-')",
+    "SELECT eventloom.set_archiving('1 day', 'acme')",
+    "CALL eventloom.archive_log('acme', 1000)",
+    "CALL eventloom.unarchive_log('acme')",
+    "CALL eventloom.run_maintenance()",
 ]
 
 
