@@ -6,6 +6,7 @@ always gives the same sequence.
     store.sql, store.py   the application: its roles, tables, handlers and the bystander's data
     work.sql              its consumer group, timers and projections with options
     changes.sql           its rules and upcasters
+    past.sql              its allowance for removed events
     steps/                what can happen; to add a step, write a function under @step
     turn.py               what a step is given, and which errors it may get
     sessions.py           connections and the transcript
@@ -15,8 +16,10 @@ always gives the same sequence.
                           corruption that breaks it to test_can_fail.py
     work_invariants.py    the same for work.sql
     change_invariants.py  the same for rules and redactions
+    past_invariants.py    the same for the archive and removals
     bystander.py          the tenant that no step names
     closing.py            the checks at the end of a round
     campaign.py           the loop
+    test_crashes.py       the same loop, with the server being killed during maintenance
     test_kills.py         the same application in threads, with workers and consumers being ended
 """

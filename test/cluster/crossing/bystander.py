@@ -1,7 +1,7 @@
 """A tenant that no step names. It has the names that the others use, and rows in every table."""
 
 from .sessions import Broken, Refused, Session, call, literal
-from .store import (APPEND_IDS, FIRST_TRIAL_VERSION, KEYS, STREAMS, TAGS, has_work,
+from .store import (APPEND_IDS, FIRST_TRIAL_VERSION, KEYS, PREFIXES, STREAMS, TAGS, has_work,
                     tables_with_a_tenant)
 
 BYSTANDER = "bystander"
@@ -44,19 +44,24 @@ CLAIMS = """SELECT hand_over(pick_up(3, '1 day', 9), 0); SELECT pick_up(100, '1 
             SELECT give_back(some_claim(0), 0, NULL)"""
 MORE_WORK = f"SELECT hand_over(some_claim(0), 1), {ALARM.format(2, '3000-01-01', 0)}"
 
+# They override whatever the steps set for all tenants.
+OWN_RULES = f"""SELECT eventloom.set_expiry(p, '1 day', tenant => '{BYSTANDER}'),
+                       eventloom.set_archiving('1 day', '{BYSTANDER}')
+                FROM unnest(ARRAY{list(PREFIXES)}) p"""
+
 
 class Bystander:
     def __init__(self, db, inspector):
         self._inspector = inspector
-        self._session = Session(db, BYSTANDER, "postgres")
+        self.session = Session(db, BYSTANDER, "postgres")
         self._has_work = has_work(inspector)
         self._move_in()
-        self._session.run(f"SET SESSION AUTHORIZATION api; {WORK}")
+        self.session.set_up(f"SET SESSION AUTHORIZATION api; {WORK}")
         digests = ", ".join(
             f"""'{table}', (SELECT sum(hashtextextended(t::text, 0)) FROM {table} t
                             WHERE tenant = '{BYSTANDER}' AND NOT {EXEMPT.get(table, 'false')})"""
             for table in tables_with_a_tenant(inspector))
-        inspector.run(f"PREPARE bystander AS SELECT concat_ws(' ', {digests})")
+        inspector.set_up(f"PREPARE bystander AS SELECT concat_ws(' ', {digests})")
         self._digests = inspector.run("EXECUTE bystander")
 
     def check_unchanged(self):
@@ -67,15 +72,15 @@ class Bystander:
 
     def check_not_blocked(self):
         try:
-            self._session.run(f"BEGIN; SELECT pg_temp.work(); {MORE_WORK * self._has_work}; "
-                              "ROLLBACK")
+            self.session.run(f"BEGIN; SELECT pg_temp.work(); {MORE_WORK * self._has_work}; "
+                             "ROLLBACK")
         except Refused as refusal:
-            self._session.run("ROLLBACK")
+            self.session.run("ROLLBACK")
             raise Broken("bystander_not_blocked", refusal) from None
 
     def _move_in(self):
         """Its consumers have read everything, so that no runner or claim has work to do here."""
-        run = self._session.run
+        run = self.session.run
         run(f"""SET SESSION AUTHORIZATION shop; SELECT {call('create_tenant', BYSTANDER)},
                 {call('grant_tenant', BYSTANDER, 'clerk')},
                 {call('decide_retention', BYSTANDER, 'delete', 'one day')}""")
@@ -91,6 +96,8 @@ class Bystander:
         if self._has_work:
             run("CALL eventloom.run_projections()")
             run(f"{SCOPE}; {CLAIMS}")
+            run(OWN_RULES)
+            run(f"CALL {call('archive_log', BYSTANDER, 2)}")
         run(f"""{SCOPE}; INSERT INTO imports VALUES ({literal(BYSTANDER)}, 0);
                 SELECT eventloom.save_checkpoint('mailer', v, 0, eventloom.head_offset())
                 FROM generate_series(1, 2) v""")

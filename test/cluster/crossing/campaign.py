@@ -30,19 +30,20 @@ class Campaign:
         self.sessions = [Session(self.db, name, role, self.transcript, level)
                          for name, role, level in SESSIONS]
         self.inspector = Session(self.db, "inspector", "postgres")
-        self.inspector.run("SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; "
-                           "SET enable_bitmapscan = off; SET enable_hashagg = off")
+        self.inspector.set_up("SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; "
+                              "SET enable_bitmapscan = off; SET enable_hashagg = off")
         self.transactions = Transactions(Session(self.db, "postgres", "postgres", self.transcript))
         self.tenants = Tenants(self.inspector)
         self.bystander = Bystander(self.db, self.inspector)
         self.invariants = Invariants(self.inspector)
         self.taken = 0
+        self.removed = 0        # events, by the steps that check it
         self.outcomes = collections.Counter()       # by step and SQLSTATE, or "ok"
         self._steps, self._weights = steps, [step.weight for step in steps]
 
     def run(self, steps):
         """A whole round. If a rare step has yet to succeed, it goes on and favours that one."""
-        with self._explained():
+        with self.explained():
             self.take(steps)
             while (missing := self.never_succeeded()) and self.taken < steps + 5000:
                 self._weights = [step.weight * (30 if step.name in missing else 1)
@@ -61,6 +62,10 @@ class Campaign:
             self.check()
             if self.taken % STEPS_BETWEEN_SWEEPS == 0:
                 self.sweep()
+
+    def call(self, turn, statement):
+        """A procedure of maintenance. test_crashes.py overrides this."""
+        turn.run(statement)
 
     def check(self):
         """Checks what the last step can have broken: only a commit changes data, and only an open
@@ -133,7 +138,7 @@ class Campaign:
         return turn
 
     @contextlib.contextmanager
-    def _explained(self):
+    def explained(self):
         try:
             yield
         except (Broken, Refused) as failure:

@@ -72,8 +72,21 @@ class Session:
         self.transaction = None
         self._transcript = transcript
         isolation = level.replace(" ", r"\ ")
-        self._conn = db.connect(
+        self._connect = lambda: db.connect(
             role, options=f"{SETTINGS} -c default_transaction_isolation={isolation}")
+        self._conn = self._connect()
+        self._setup = []
+
+    def set_up(self, statements):
+        """Runs them now, and again in each new connection."""
+        self._setup.append(statements)
+        self.run(statements)
+
+    def reconnect(self):
+        self._conn.close()
+        self._conn = self._connect()
+        for statements in self._setup:
+            self.run(statements)
 
     @property
     def level(self):

@@ -29,6 +29,7 @@ CAPTURED = {"accounts": ["secret"], "devices": []}
 STREAMS = ("s1", "s2", "s3", "s4", "s5")
 TAGS = ("red", "green", "blue")
 KEYS = (1, 2, 3)
+PREFIXES = ("", "s", "s1", "young-", "accounts-")       # of the rules of expiry
 APPEND_IDS = tuple(f"id-{n}" for n in range(12))
 
 # Projections with a version from here on come and go.
@@ -44,7 +45,7 @@ def create_store(server):
                + f"GRANT CREATE ON SCHEMA public TO {', '.join(OWNERS)};"
                + Path(__file__).with_suffix(".sql").read_text())
     if db.value("SELECT to_regproc('eventloom.claim_events')::text"):
-        for name in ("work.sql", "changes.sql"):
+        for name in ("work.sql", "changes.sql", "past.sql"):
             db.execute(Path(__file__).with_name(name).read_text())
     return db
 
@@ -52,6 +53,11 @@ def create_store(server):
 def has_work(inspector):
     """Whether the store has what work.sql adds."""
     return inspector.run("SELECT to_regclass('public.deliveries')") != [(None,)]
+
+
+def has_past(inspector):
+    """Whether events can leave the table."""
+    return inspector.run("SELECT to_regclass('eventloom.all_events')") != [(None,)]
 
 
 def tables_with_a_tenant(inspector):

@@ -48,6 +48,10 @@ SELECT eventloom.capture_table('devices', 'devices-');
 
 SET ROLE shop;
 
+-- A stream's first version, and how many events the scope has lost. past.sql replaces both.
+CREATE FUNCTION first_left(stream text) RETURNS bigint STABLE RETURN 1;
+CREATE FUNCTION count_removed() RETURNS bigint STABLE RETURN 0;
+
 -- Only a stream's first event makes its row, so a handler that cannot see the row loses the event in silence.
 -- A projection with a list of types may not be given the first event, and so makes the row when it is missing.
 CREATE FUNCTION tally(e eventloom.envelope, model int, refused text, has_types boolean DEFAULT false) RETURNS void
@@ -61,7 +65,7 @@ BEGIN
     UPDATE tallies SET offsets = offsets || e.tenant_offset,
                        amount = CASE e.type WHEN '$erased' THEN 0 ELSE amount + added END
     WHERE version = model AND stream = e.stream;
-    IF NOT FOUND AND (e.stream_version = 1 OR has_types) THEN
+    IF NOT FOUND AND (e.stream_version = first_left(e.stream) OR has_types) THEN
         INSERT INTO tallies VALUES (e.tenant, model, e.stream, ARRAY[e.tenant_offset], added);
     END IF;
 END $$;

@@ -15,8 +15,8 @@ class Tenants:
         self.states = {}        # as committed; None until the tenant is created
         self._inspector = inspector
         self._number = 0
-        inspector.run("PREPARE states(text[]) AS "
-                      "SELECT tenant, state FROM eventloom.tenants WHERE tenant = ANY ($1)")
+        inspector.set_up("PREPARE states(text[]) AS "
+                         "SELECT tenant, state FROM eventloom.tenants WHERE tenant = ANY ($1)")
         for _ in range(AT_ONCE):
             self._add()
 

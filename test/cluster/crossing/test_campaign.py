@@ -21,4 +21,6 @@ def test_round(number, make_server, soak, report):
     campaign = Campaign(make_server(**SERVER_SETTINGS), f"{SEED} {number}")
     campaign.run(STEPS_IN_A_ROUND if soak else 1500)
     succeeded = sum(count for (_, outcome), count in campaign.outcomes.items() if outcome == "ok")
-    report(f"{campaign.taken} steps, of which {succeeded} succeeded")
+    assert campaign.removed
+    report(f"{campaign.taken} steps, of which {succeeded} succeeded; "
+           f"{campaign.removed} events removed")

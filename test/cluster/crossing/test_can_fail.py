@@ -1,6 +1,7 @@
 """The campaign notices each kind of damage, and the faults of the last release."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -12,9 +13,11 @@ from .bystander import BYSTANDER
 from .campaign import Campaign
 from .change_invariants import CHANGE_INVARIANTS
 from .invariants import INVARIANTS
+from .past_invariants import PAST_INVARIANTS
 from .queued import NOTE
 from .sessions import Broken, as_sql
 from .steps import STEPS
+from .steps.maintenance import check_removed, events_of
 from .steps.redaction import check_still_redacted, events_where
 from .steps.transfer import adopt_place_of_group, delivered
 from .store import SERVER_SETTINGS
@@ -23,6 +26,7 @@ from .work_invariants import WORK_INVARIANTS
 
 pytestmark = pytest.mark.slow
 
+ID_FROM_THE_SERVER = r"\w{8}-\w{4}-7\w{3}-\w{4}-\w{12}"
 FIRST = "stream = 's4' AND stream_version = 1"
 FIRED = "(SELECT id FROM alarms WHERE due_at < now())"
 
@@ -30,6 +34,10 @@ FIRED = "(SELECT id FROM alarms WHERE due_at < now())"
 CORRUPTIONS = [
     ("offsets_have_no_gap", f"DELETE FROM eventloom.events WHERE {FIRST}"),
     ("versions_have_no_gap", f"UPDATE eventloom.events SET stream_version = 2 WHERE {FIRST}"),
+    ("offsets_have_no_gap", "DELETE FROM eventloom.archive_segments"),
+    ("archive_is_the_start", "UPDATE eventloom.log_starts SET archived_through = 3"),
+    ("archived_streams_are_listed", "DELETE FROM eventloom.archived_streams"),
+    ("removals_are_counted", "UPDATE eventloom.log_starts SET removed_events = 1"),
     ("tags_are_indexed", "DELETE FROM eventloom.event_tags WHERE tag = 'blue'"),
     ("tags_are_indexed", "UPDATE eventloom.events SET tags = '{}'"),
     ("inline_models_fold_log", "UPDATE tallies SET amount = amount + 1 WHERE version = 1"),
@@ -109,7 +117,7 @@ def broken_in(campaign, state="active"):
 
 def test_each_invariant_has_a_corruption():
     assert {invariant for invariant, _ in CORRUPTIONS} == {
-        *INVARIANTS, *WORK_INVARIANTS, *CHANGE_INVARIANTS}
+        *INVARIANTS, *WORK_INVARIANTS, *CHANGE_INVARIANTS, *PAST_INVARIANTS}
 
 
 @pytest.mark.parametrize("invariant, corruption", CORRUPTIONS)
@@ -140,6 +148,15 @@ def test_a_restore_that_brings_a_value_back(shared, where):
     turn = Turn(shared, STEPS[0], shared.sessions[0], BYSTANDER)
     with pytest.raises(Broken, match="restore_repeats_redactions"):
         check_still_redacted(turn, set(events_where(turn, where)))
+
+
+def test_a_removal_that_is_not_as_asked(shared, damage):
+    turn = Turn(shared, STEPS[0], shared.sessions[0], BYSTANDER)
+    before = events_of(turn, BYSTANDER)
+    check_removed(turn, BYSTANDER, before, set(before))     # the indexer keeps them all
+    damage(f"DELETE FROM eventloom.events WHERE {FIRST}")
+    with pytest.raises(Broken, match="removal_is_exact"):
+        check_removed(turn, BYSTANDER, before, set(before))
 
 
 def test_a_blocked_bystander(shared, damage):
@@ -189,7 +206,9 @@ def test_a_seed_gives_the_same_sequence(make_server, campaign):
     other = Campaign(make_server(**SERVER_SETTINGS), campaign.seed)
     campaign.take(100)
     other.take(100)
-    assert as_sql(campaign.transcript) == as_sql(other.transcript)
+    first, second = (re.sub(ID_FROM_THE_SERVER, "", as_sql(each.transcript))
+                     for each in (campaign, other))
+    assert first == second
 
 
 FAULTS_OF_RELEASE = {

@@ -41,7 +41,7 @@ UNFINISHED = """
     WHERE mode <> 'external' AND (state <> 'current' OR in_flight > 0)
     UNION ALL SELECT 'timer ' || key FROM eventloom.timers"""
 
-UNDELIVERED = """SELECT tenant, tenant_offset FROM eventloom.events
+UNDELIVERED = """SELECT tenant, tenant_offset FROM eventloom.all_events
                  EXCEPT SELECT tenant, unnest(offsets) FROM deliveries"""
 
 
@@ -83,6 +83,14 @@ def steer(conn, draw, name):
         f"CALL {call('rebuild_projection', 'bulk', 1, tenant)}"]))
 
 
+def archive(conn, draw, name):
+    tenant = draw.choice(TENANTS)
+    [head] = conn.execute("SELECT eventloom.head_offset(eventloom.set_tenant(%s))",
+                          [tenant]).fetchone()
+    procedure = draw.choice(["archive_log", "archive_log", "unarchive_log"])
+    conn.execute(f"CALL {call(procedure, tenant, max(head - draw.randrange(20), 0))}")
+
+
 class Crowd:
     def __init__(self, db, seed):
         self.db, self.seed = db, seed
@@ -114,8 +122,8 @@ def test_nothing_is_lost_or_repeated(make_server, soak, report):
     inspector = Session(db, "inspector", "postgres")
     inspector.run("SET lock_timeout = 0")
     invariants, crowd = Invariants(inspector), Crowd(db, os.environ.get("SEED", "1"))
-    wanted = collections.Counter({name: count * (15 if soak else 1) for name, count in
-                                  {"worker": 10, "courier": 10, "write": 400}.items()})
+    wanted = collections.Counter({name: count * (15 if soak else 1) for name, count in {
+        "worker": 10, "courier": 10, "write": 400, "archive": 10}.items()})
 
     def check(excused=EXCUSED):
         for thread in threads:
@@ -137,10 +145,11 @@ def test_nothing_is_lost_or_repeated(make_server, soak, report):
                                f"{call('retry_parked', tenant, name, 1)}", user="keeper")
         return not inspector.run(UNFINISHED)
 
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(9) as pool:
         troublemakers = [pool.submit(crowd.repeat, act, name, role, crowd.calm, pace)
                          for act, name, role, pace in (
                              (write, "first", "api", 0.05), (write, "second", "api", 0.05),
+                             (archive, "archiving", "shop", 0.3),
                              (steer, "steering", "shop", 0.3),
                              (crowd.kill, "kill", "postgres", 0.3))]
         threads = troublemakers + [
@@ -160,6 +169,6 @@ def test_nothing_is_lost_or_repeated(make_server, soak, report):
     assert inspector.run(UNDELIVERED) == []
     [(fired, lapsed)] = db.execute("""
         SELECT count(e), count(*) FILTER (WHERE e IS NULL AND a.fate IS NULL) FROM alarms a
-        LEFT JOIN eventloom.events e ON (e.tenant, e.event_id) = (a.tenant, a.id)""")
+        LEFT JOIN eventloom.all_events e ON (e.tenant, e.event_id) = (a.tenant, a.id)""")
     assert fired and lapsed
     report(f"{dict(crowd.done)}; {fired} timers fired and {lapsed} lapsed")

@@ -15,7 +15,7 @@ class Transactions:
         self.open = []
         self.unchecked = set()      # the tenants that commits may have changed since the last check
         self.has_new_locks = False  # whether an open one has worked since then
-        self._manager = manager
+        self.manager = manager
         self._gids = itertools.count(1)
 
     def begin(self, session, level, guards_each_step):
@@ -42,13 +42,13 @@ class Transactions:
             self.unchecked |= transaction.tenants
         succeeded = True
         if transaction.gid:
-            (self._manager if session.transaction else session).run(
+            (self.manager if session.transaction else session).run(
                 f"{verb} PREPARED '{transaction.gid}'")
         else:
             succeeded = self._leave(transaction, verb)
         self.open.remove(transaction)
         if transaction.queued:
-            check_stored(self._manager, transaction.queued,
+            check_stored(self.manager, transaction.queued,
                          transaction.kept if succeeded and verb == "COMMIT" else set())
 
     def prepare(self, transaction):

@@ -1,5 +1,7 @@
 """The invariants of work.sql's group, timers and projections, in the form of invariants.py."""
 
+from .past_invariants import since_removal
+
 OF_COURIERS = "(tenant, name, version) = ($1, 'courier', 1)"
 
 IN_FLIGHT = f"""
@@ -17,7 +19,7 @@ DONE = f"""
                   WHERE stream NOT IN (SELECT stream FROM held)
         UNION ALL SELECT stream, stream_version FROM ({IN_FLIGHT}) f)
     SELECT stream::text COLLATE "default", array_agg(tenant_offset ORDER BY tenant_offset) AS done
-    FROM eventloom.events e
+    FROM events e
     WHERE tenant = $1
       AND tenant_offset <= coalesce((SELECT passed FROM state), (
           SELECT tenant_offset FROM eventloom.checkpoints WHERE {OF_COURIERS}))
@@ -28,8 +30,9 @@ DONE = f"""
 # They are just those that were acknowledged: each once, and in order.
 GROUP_LOSES_NOTHING = f"""
     SELECT * FROM ({DONE}) log
-    FULL JOIN (SELECT stream, offsets FROM deliveries WHERE tenant = $1) told USING (stream)
-    WHERE done IS DISTINCT FROM offsets"""
+    FULL JOIN ({since_removal("SELECT stream, offsets FROM deliveries WHERE tenant = $1")}) told
+        USING (stream)
+    WHERE done IS DISTINCT FROM offsets_left"""
 
 ONE_WORKER_TO_A_STREAM = f"""
     SELECT stream FROM ({IN_FLIGHT}) f GROUP BY stream HAVING min(token) <> max(token)"""
@@ -48,21 +51,26 @@ MODEL_HAS_EACH_EVENT_ONCE = """
                array_agg(e.tenant_offset ORDER BY e.tenant_offset) AS due
         FROM eventloom.checkpoints c JOIN eventloom.projections USING (name, version)
         LEFT JOIN eventloom.starts s USING (tenant, name, version)
-        JOIN eventloom.events e ON e.tenant = $1
+        JOIN events e ON e.tenant = $1
          AND e.tenant_offset BETWEEN coalesce(s.tenant_offset, 0) + 1 AND c.tenant_offset
         WHERE c.tenant = $1 AND c.name = '{name}' AND (c.name, e.type) <> ('bulk', 'Poison')
           AND NOT EXISTS (SELECT FROM eventloom.held_streams h
                           WHERE (h.tenant, h.name, h.version) = ($1, c.name, c.version)
                             AND h.stream = e.stream AND h.stream_version <= e.stream_version)
         GROUP BY 1, 2) log
-    FULL JOIN (SELECT * FROM {name}s WHERE tenant = $1 AND version IN (
-                   SELECT version FROM eventloom.projections WHERE name = '{name}')) model
-        USING (version, stream)
-    WHERE due IS DISTINCT FROM offsets"""
+    FULL JOIN ({model}) model USING (version, stream)
+    WHERE due IS DISTINCT FROM offsets_left"""
+
+
+def has_each_event_once(name):
+    return MODEL_HAS_EACH_EVENT_ONCE.format(name=name, model=since_removal(
+        f"""SELECT * FROM {name}s WHERE tenant = $1
+            AND version IN (SELECT version FROM eventloom.projections WHERE name = '{name}')"""))
+
 
 ONLY_POISON_IS_PARKED = """
     SELECT h.* FROM eventloom.held_streams h
-    LEFT JOIN eventloom.events e USING (tenant, stream, stream_version, tenant_offset)
+    LEFT JOIN events e USING (tenant, stream, stream_version, tenant_offset)
     WHERE tenant = $1 AND name = 'bulk' AND retry_at IS NULL AND type IS DISTINCT FROM 'Poison'"""
 
 ALARMS = """
@@ -72,12 +80,12 @@ ALARMS = """
         FROM alarms a
         LEFT JOIN (SELECT event_id AS id, count(*) AS fired, min(recorded_at) AS at,
                           min(stream_version) AS as_version
-                   FROM eventloom.events WHERE tenant = $1 GROUP BY 1) e USING (id)
+                   FROM events WHERE tenant = $1 GROUP BY 1) e USING (id)
         LEFT JOIN (SELECT (jsonb_path_query_first(events, '$[*]') ->> 'event_id')::uuid AS id,
                           failed_sqlstate
                    FROM eventloom.timers WHERE tenant = $1) t USING (id)
-        LEFT JOIN (SELECT stream, count(*) AS version, bool_or(type = '$erased') AS erased
-                   FROM eventloom.events WHERE tenant = $1 GROUP BY 1) s ON s.stream = a.stream
+        LEFT JOIN (SELECT stream, max(stream_version) AS version, bool_or(type = '$erased') erased
+                   FROM events WHERE tenant = $1 GROUP BY 1) s ON s.stream = a.stream
         WHERE a.tenant = $1) a
     WHERE {}"""
 
@@ -85,8 +93,8 @@ WORK_INVARIANTS = {
     "group_loses_nothing": GROUP_LOSES_NOTHING,
     "stream_has_one_worker": ONE_WORKER_TO_A_STREAM,
     "claims_are_as_told": CLAIMS_AS_TOLD,
-    "array_handler_gets_each_event_once": MODEL_HAS_EACH_EVENT_ONCE.format(name="bulk"),
-    "late_start_gets_each_event_once": MODEL_HAS_EACH_EVENT_ONCE.format(name="recent"),
+    "array_handler_gets_each_event_once": has_each_event_once("bulk"),
+    "late_start_gets_each_event_once": has_each_event_once("recent"),
     "only_poison_is_parked": ONLY_POISON_IS_PARKED,
     "timer_fires_once": ALARMS.format("fired + waits::int > 1"),
     "timer_is_never_early": ALARMS.format("at < due_at"),
@@ -94,7 +102,9 @@ WORK_INVARIANTS = {
     "withdrawn_timer_is_gone": ALARMS.format(
         "fate IS NOT NULL AND waits OR fate = 'withdrawn' AND fired > 0"),
     # It may lapse if its stream was erased, or was at some time not as expected.
+    # Its event may have been removed.
     "timer_is_not_lost": ALARMS.format(
         """fate IS NULL AND fired = 0 AND NOT waits AND NOT erased
+           AND stream COLLATE "C" NOT IN (SELECT stream FROM removed)
            AND (expected IS NULL OR expected = version AND expected = version_then)"""),
 }

@@ -20,7 +20,7 @@ MISREAD = """
                CASE WHEN type = 'Billed' THEN from_cents(data)
                     WHEN type = 'Draft' AND upcaster IS NOT NULL THEN revise(data)
                     ELSE data END AS new_data
-        FROM eventloom.events LEFT JOIN eventloom.event_types USING (type)
+        FROM eventloom.all_events LEFT JOIN eventloom.event_types USING (type)
         WHERE type IN ('Billed', 'Charged', 'Paid', 'Draft')) stored USING (tenant_offset)
     WHERE (type, data) IS DISTINCT FROM (new_type, new_data)"""
 

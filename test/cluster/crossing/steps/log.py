@@ -92,10 +92,13 @@ def append_and_read_log(turn):
 
 
 def check_read(turn, *before):
-    [(read,)] = turn.run_in_scope(
-        *before, "SELECT string_agg(tenant || ':' || tenant_offset, ' ') FROM eventloom.read_log()")
+    """It passes over no more offsets than have been removed."""
+    [(read, removed)] = turn.run_in_scope(*before, """
+        SELECT string_agg(tenant || ':' || tenant_offset, ' '), count_removed()
+        FROM eventloom.read_log()""")
     found = (read or "").split()
-    if found != [f"{turn.tenant}:{offset + 1}" for offset in range(len(found))]:
+    possible = [f"{turn.tenant}:{offset + 1}" for offset in range(len(found) + int(removed))]
+    if found != [event for event in possible if event in found]:
         raise Broken("reads_skip_nothing", read)
 
 

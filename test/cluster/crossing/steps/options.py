@@ -38,7 +38,9 @@ def pause_projection(turn):
       clears_way=0.6)
 def rebuild_projection(turn):
     free_runners(turn)
-    turn.run(f"CALL {call('rebuild_projection', 'bulk', 1, turn.tenant)}")
+    partial = bool(turn.look(f"SELECT 1 FROM eventloom.removed_streams "
+                             f"WHERE tenant = '{turn.tenant}' LIMIT 1"))
+    turn.run(f"CALL {call('rebuild_projection', 'bulk', 1, turn.tenant, partial)}")
 
 
 # A handler's error, or a closed stream of a timer or of an answer, reaches the caller.

@@ -12,7 +12,7 @@ OFFSETS = "ARRAY(SELECT tenant_offset FROM {} {})"
 def position(turn, order):
     """The offset and the id of the first committed event in that order, if there is one."""
     return next(((int(offset), event_id) for offset, event_id in turn.look(
-        f"""SELECT tenant_offset, event_id FROM eventloom.events WHERE tenant = '{turn.tenant}'
+        f"""SELECT tenant_offset, event_id FROM eventloom.all_events WHERE tenant = '{turn.tenant}'
             ORDER BY {order} LIMIT 1""")), None)
 
 
@@ -68,9 +68,13 @@ def resume_after_event(turn):
 
 
 def check_rewinding_is_told(turn, offset, event_id):
-    """For a position from before a restore."""
-    is_there = turn.look(f"""SELECT 1 FROM eventloom.events WHERE tenant = '{turn.tenant}'
+    """For a position from before a restore. Any id passes for a removed event."""
+    is_there = turn.look(f"""SELECT 1 FROM eventloom.all_events WHERE tenant = '{turn.tenant}'
                              AND (tenant_offset, event_id) = ({offset}, '{event_id}')""")
+    is_there = is_there or turn.look(f"""
+        SELECT 1 FROM eventloom.log_starts WHERE tenant = '{turn.tenant}'
+        AND last_removed >= {offset} AND {offset} NOT IN (
+            SELECT tenant_offset FROM eventloom.all_events WHERE tenant = '{turn.tenant}')""")
     try:
         turn.look(f"""SELECT {call('set_tenant', turn.tenant)};
                       SELECT FROM {call('read_log', offset, 1, after_event_id=event_id)}""")

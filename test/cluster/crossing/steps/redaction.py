@@ -11,7 +11,7 @@ PEOPLE = ("person-1", "person-2")
 # The events of the log and of the timers.
 EVENTS = """
     SELECT event_id::text AS id, true AS is_stored, stream, type, to_jsonb(tags) AS tags, data,
-           metadata FROM eventloom.events WHERE tenant = '{0}'
+           metadata FROM eventloom.all_events WHERE tenant = '{0}'
     UNION ALL
     SELECT e ->> 'event_id', false, stream, e ->> 'type', e -> 'tags', e -> 'data', e -> 'metadata'
     FROM eventloom.timers, jsonb_path_query(events, '$[*]') e WHERE tenant = '{0}'"""

@@ -19,5 +19,6 @@ def shard_readiness(turn):
 @step(0.5, ADMINS, only_reads=True)
 def monitor(turn):
     view = turn.pick("metrics", "tenant_stats", "blockers", "projection_status", "parked_events",
-                     "projection_failures", "pending_timers", "failed_timers")
+                     "projection_failures", "pending_timers", "failed_timers",
+                     "maintenance_rules", "expiry_status")
     turn.run(f"SELECT count(v) FROM eventloom.{view} v")

@@ -1,5 +1,6 @@
 """Exports, imports and restores."""
 
+from ..past_invariants import LOG
 from ..sessions import Broken, call
 from ..store import ADMINS
 from ..turn import step
@@ -7,6 +8,8 @@ from ..work_invariants import DONE
 from .lifecycle import LIVING
 from .positions import check_rewinding_is_told, position
 from .redaction import check_still_redacted, redact_events, redacted
+
+REMOVED = "(SELECT coalesce(sum(stream_version), 0) FROM eventloom.removed_streams)"
 
 
 def export_table(turn):
@@ -29,16 +32,17 @@ def import_tenant(turn):
     """Under its old name or another. The read models do not come with it, and are rebuilt."""
     table = export_table(turn)
     differences = turn.run_in_scope(
-        f"SELECT set_config('imported.head', "
+        f"SELECT set_config('imported.events', "
         f"{call('import_tenant', turn.tenant, table)}::text, true)",
-        "INSERT INTO imports (head) VALUES (current_setting('imported.head')::bigint)",
+        f"INSERT INTO imports (head) SELECT current_setting('imported.events')::bigint + {REMOVED}",
         f"SELECT eventloom.replay_projection('{turn.tenant}', name, version) "
         "FROM eventloom.projections WHERE name IN ('tally', 'bulk', 'recent') "
         "ORDER BY version, name",
         "SELECT take_stock()",
         f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}",
         f"SELECT record FROM (TABLE {table} UNION ALL SELECT {call('export_tenant', turn.tenant)}) "
-        "r WHERE record ->> 'kind' IN ('event', 'snapshot', 'positions', 'timer') "
+        "r WHERE record ->> 'kind' IN ('event', 'snapshot', 'positions', 'timer', "
+        "'removed_stream', 'log_start') "
         "GROUP BY record HAVING count(*) <> 2")
     if differences:
         raise Broken("import_equals_export", differences)
@@ -69,7 +73,8 @@ def restore_tenant(turn):
     turn.run(f"SET LOCAL backup.of = '{turn.tenant}'",
              f"CALL {call('restore_tenant', turn.tenant, 'backup')}",
              f"SELECT {call('set_tenant', turn.tenant)}",
-             "UPDATE imports SET head = least(head, (SELECT count(*) FROM eventloom.events))",
+             "UPDATE imports SET head = "
+             f"least(head, (SELECT count(*) FROM eventloom.all_events) + {REMOVED})",
              "SELECT take_stock() FROM backup WHERE record ->> 'kind' = 'header' "
              "AND NOT record ? 'tables'",
              f"SELECT {call('grant_tenant', turn.tenant, 'clerk')}")
@@ -88,13 +93,16 @@ def restore_across_redaction(turn):
 
 
 def delivered(turn):
-    return set(turn.look(f"SELECT stream, unnest(offsets) FROM deliveries "
-                         f"WHERE tenant = '{turn.tenant}'"))
+    """No event is removed before it has been delivered, so all up to that count too."""
+    return set(turn.look(f"""
+        SELECT stream, unnest(offsets) FROM deliveries WHERE tenant = '{turn.tenant}'
+        UNION SELECT stream COLLATE "default", generate_series(1, tenant_offset)
+        FROM eventloom.removed_streams WHERE tenant = '{turn.tenant}'"""))
 
 
 def adopt_place_of_group(turn, known):
     """A restore leaves a group where it was, or where the export had it. Neither skips an event."""
-    done = DONE.replace("$1", f"'{turn.tenant}'")
+    done = f"{LOG} SELECT * FROM ({DONE}) d".replace("$1", f"'{turn.tenant}'")
     turn.look(f"""SELECT {call('set_tenant', turn.tenant)};
                   DELETE FROM deliveries WHERE tenant = '{turn.tenant}';
                   INSERT INTO deliveries (stream, offsets) {done}""")
