@@ -16,7 +16,8 @@ from history.checker import check
 from history.records import Outcome, Progress
 
 SEED = os.environ.get("SEED", "1")
-SETTINGS = {"flush_delay": faults.FLUSH_DELAY, "shared_preload_libraries": "eventloom"}
+SETTINGS = {"flush_delay": faults.FLUSH_DELAY, "shared_preload_libraries": "eventloom",
+            "eventloom.maintenance_interval": "1s"}
 # test_crash has the quick tests of crashes.
 pytestmark = pytest.mark.slow
 
@@ -38,6 +39,8 @@ def record(campaign, blows):
             campaign.work()
             blow(campaign)
         campaign.work()
+        campaign.wait_until(lambda: {"archive_log", "unarchive_log"} <= set(campaign.archiving),
+                            "the archiver")
     return campaign.history, campaign.stored()
 
 
@@ -49,7 +52,8 @@ def survive(campaign, blows, report):
     assert queued
     report(f"{len(blows)} faults, {len(stored.events)} events, {len(history.reads)} reads, "
            f"{len(stored.inlined)} projected inline, commands {dict(outcomes)}, "
-           f"{queued} appended at the commit, errors {dict(campaign.errors)}")
+           f"{queued} appended at the commit, archiving {dict(campaign.archiving)}, "
+           f"errors {dict(campaign.errors)}")
 
 
 @each_group_commit
@@ -146,6 +150,8 @@ CORRUPTIONS = [
     ("atomic", "the row", lambda h, s: s.rows.remove(batch(h).append_id)),
     ("atomic", "rolled back", lambda h, s: setattr(batch(h), "outcome", Outcome.ROLLED_BACK)),
     ("atomic", "tag index", lambda h, s: s.tagged.pop()),
+    ("archive", "by tag", lambda h, s: s.found["by tag"].pop()),
+    ("archive", "in the table", lambda h, s: s.found["in the table"].append(s.events[0])),
     ("retry", "twice", lambda h, s: s.events.extend(batch(h).answers[0][0])),
     ("retry", "replay", lambda h, s: batch(h).answers.append((batch(h).answers[0][0], False))),
     ("durable when seen", "acknowledged", lambda h, s: alter_event(h, s, event_id=None)),

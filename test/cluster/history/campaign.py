@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from harness import Database, wait_until
 
-from .clients import TENANTS, Consumer, Reader, Runner, StandbyReader, Writer
+from .clients import STREAMS, TENANTS, Archiver, Consumer, Reader, Runner, StandbyReader, Writer
 from .records import COLUMNS, INLINE_STREAM, Event, History, Progress, Stored
 
 APPLICATION = f"""
@@ -42,6 +42,9 @@ WHERE CASE WHEN relnamespace = 'eventloom'::regnamespace AND relkind = 'i'
            THEN bt_index_parent_check(oid, heapallindexed => true, rootdescend => true) IS NULL END
 """
 
+LOOK_UPS = {"by stream": "read_stream(%s, max_count => NULL",
+            "by tag": "read_log(tags => ARRAY[%s], max_count => NULL"}
+
 
 class Campaign:
     """The clients run for the length of a `with` block. The seed fixes choices, not timing."""
@@ -54,12 +57,14 @@ class Campaign:
         self.over = threading.Event()
         self.acknowledged = 0
         self.errors = Counter()
+        self.archiving = Counter()      # the archiver's calls
 
         db = server.create_database(extension=False)
         db.execute("CREATE EXTENSION eventloom")
         db.execute(APPLICATION)
         for tenant in TENANTS:
             db.execute("SELECT eventloom.create_tenant(%s)", [tenant])
+        db.execute("SELECT eventloom.set_archiving('50 ms', %s)", [TENANTS[-1]])
         self.database = db.name
         self.role = db.create_role("eventloom_writer", "eventloom_service")
         self.administrator = db.create_role("eventloom_admin")
@@ -70,7 +75,7 @@ class Campaign:
         return Database(self.primary, self.database)
 
     def __enter__(self):
-        kinds = [Writer] * 5 + [Reader] * 2 + [Runner, Consumer]
+        kinds = [Writer] * 5 + [Reader] * 2 + [Runner, Consumer, Archiver]
         kinds += [StandbyReader] if self.standby else []
         self._pool = ThreadPoolExecutor(len(kinds))
         self._clients = [self._pool.submit(kind(self, f"{kind.__name__}{number}").run)
@@ -103,20 +108,35 @@ class Campaign:
     def note_progress(self):
         self.history.progress += [Progress(*row) for row in self.db.execute(
             """SELECT tenant, name, tenant_offset,
-                      (SELECT coalesce(max(e.tenant_offset), 0) FROM eventloom.events e
+                      (SELECT coalesce(max(e.tenant_offset), 0) FROM eventloom.all_events e
                        WHERE e.tenant = c.tenant)
                FROM eventloom.checkpoints c""")]
 
+    def _read(self, source, *arguments):
+        return [Event(*row) for row in self.db.execute(f"SELECT {COLUMNS} FROM {source}",
+                                                       arguments or None)]
+
     def stored(self):
-        """Catch up the projection, have amcheck look at the store, and read all of it."""
+        """Catch up the projection, have amcheck look at the store, and read all of it.
+
+        It is read as the archiver left it, and again with nothing in the archive.
+        """
         db = self.db
         self.note_progress()
         wait_until(lambda: db.execute("CALL eventloom.run_projections()") or not db.execute(
             "SELECT 1 FROM eventloom.projection_status WHERE name = 'copy' AND lag > 0"),
             "the projection to catch up")
+        db.execute("SELECT eventloom.set_archiving(NULL, %s)", [TENANTS[-1]])
         assert db.execute(AMCHECK) == []
+        events = self._read("eventloom.all_events")
+        found = {way: [event for tenant in TENANTS for stream in STREAMS for event in self._read(
+            f"eventloom.{read}, tenant => eventloom.set_tenant(%s))", stream, tenant)]
+            for way, read in LOOK_UPS.items()}
+        for tenant in TENANTS:
+            db.execute("CALL eventloom.unarchive_log(%s)", [tenant])
         return Stored(
-            events=[Event(*row) for row in db.execute(f"SELECT {COLUMNS} FROM eventloom.events")],
+            events=events,
+            found=found | {"in the table": self._read("eventloom.events")},
             tagged=db.execute("SELECT tenant, tag, tenant_offset FROM eventloom.event_tags"),
             rows={append_id for (append_id,) in db.execute("TABLE app")},
             projected=db.execute(

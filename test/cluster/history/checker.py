@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from .records import INLINE_STREAM, Outcome
 
@@ -11,7 +11,7 @@ def check(history, stored):
     """The broken promises, each with descriptions of how it was broken."""
     broken = defaultdict(list)
     log = Log(stored.events)
-    for rule in (order, commands, answers, reads, recency, projections):
+    for rule in (order, archive, commands, answers, reads, recency, projections):
         for promise, how in rule(history, stored, log):
             broken[promise].append(how)
     return dict(broken)
@@ -51,6 +51,18 @@ def order(history, stored, log):
             yield "stream order", f"the versions of {stream} are not 1, 2, 3..."
     if sorted(stored.tagged) != sorted((e.tenant, e.stream, e.offset) for e in stored.events):
         yield "atomic", "the tag index differs from the events"
+
+
+def archive(history, stored, log):
+    def in_order(events):
+        return sorted(events, key=lambda event: (event.tenant, event.offset))
+
+    for way, events in stored.found.items():
+        if in_order(events) != in_order(stored.events):
+            found, known = (Counter((e.tenant, e.offset) for e in each)
+                            for each in (events, stored.events))
+            yield "archive", (f"other events are found {way}: without {list(known - found)[:9]}, "
+                              f"and with {list(found - known)[:9]}")
 
 
 def commands(history, stored, log):

@@ -92,6 +92,7 @@ class Writer(Client):
     def __init__(self, campaign, name):
         super().__init__(campaign, name)
         self.serial = itertools.count()
+        self.answered = []
 
     def step(self):
         form = self.random.choice([self.alone] * 5 + [self.with_row] * 2 + [self.at_commit] * 3
@@ -103,6 +104,10 @@ class Writer(Client):
                 return
         if command.outcome is Outcome.ACKNOWLEDGED and self.random.random() < 0.1:
             self.attempt(form, command)
+        if command.answers:
+            self.answered.append(command)
+            if self.random.random() < 0.1:      # a late retry, whose events are often archived
+                self.attempt(self.alone, self.random.choice(self.answered[-50:]))
 
     def new_command(self, writes_row):
         tenant, stream = self.random.choice(TENANTS), self.random.choice(STREAMS)
@@ -183,7 +188,7 @@ class Writer(Client):
 
 
 class Reader(Client):
-    """Follows the end of every log and stream, through the functions and through the table."""
+    """Follows the end of every log and stream, through the functions and through the view."""
 
     current = True
 
@@ -212,7 +217,7 @@ class Reader(Client):
             return self.events("eventloom.read_log(%s, %s, tenant => eventloom.set_tenant(%s))",
                                after, limit, tenant)
         self.execute("SELECT set_config('eventloom.tenant', %s, false)", tenant)
-        return self.events("eventloom.events WHERE tenant_offset > %s ORDER BY 4 LIMIT %s",
+        return self.events("eventloom.all_events WHERE tenant_offset > %s ORDER BY 4 LIMIT %s",
                            after, limit)
 
 
@@ -233,6 +238,28 @@ class Runner(Client):
     def step(self):
         self.execute("CALL eventloom.run_projections()")
         self.campaign.over.wait(self.random.uniform(0, 0.05))
+
+
+class Archiver(Runner):
+    """Moves the end of the archive back and forth, close to where the others read and write."""
+
+    def step(self):
+        recent = [command for command in self.history.commands[-100:] if command.answers]
+        if recent:
+            command = self.random.choice(recent)
+            offset = self.random.choice(command.answers[0][0]).offset
+            procedure, *arguments = self.random.choice([
+                *[("archive_log(%s, %s)", command.tenant, offset)] * 3,
+                ("archive_log(%s, %s)", command.tenant, offset + 1000),
+                ("unarchive_log(%s, %s)", command.tenant, max(offset - 30, 0)),
+                ("unarchive_log(%s, %s)", command.tenant, offset), ("run_maintenance()",)])
+            try:
+                self.execute(f"CALL eventloom.{procedure}", *arguments)
+                self.campaign.archiving[procedure.partition("(")[0]] += 1
+            except psycopg.Error:
+                self.campaign.archiving["interrupted"] += self.conn is not None
+                raise
+        self.campaign.over.wait(self.random.uniform(0, 0.03))
 
 
 class Consumer(Client):

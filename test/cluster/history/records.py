@@ -84,6 +84,7 @@ class Stored:
     """The database after the last recovery, once the projections have caught up."""
 
     events: list[Event]
+    found: dict[str, list[Event]]               # the same events, by each other way to them
     tagged: list[tuple[str, str, int]]          # tenant, tag, offset
     rows: set[str]                              # the append ids in the application's table
     projected: list[tuple[str, int, object]]    # tenant, offset, event id, in the order handled
