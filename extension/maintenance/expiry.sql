@@ -118,7 +118,7 @@ DECLARE
     rules eventloom.default_rules[] := eventloom._rules_of(tenant, 'expire');
     limits jsonb;
 BEGIN
-    IF rules = '{}' THEN
+    IF rules = '{}' OR tenant <> eventloom._view_scope() THEN
         RETURN;
     END IF;
     limits := eventloom._limits_by_stream(tenant);
@@ -149,6 +149,7 @@ END
 $$;
 
 CREATE OR REPLACE VIEW eventloom.expiry_status WITH (security_invoker) AS
-SELECT t.tenant, s.* FROM eventloom.tenants t, eventloom._expiry_status(t.tenant) s WHERE t.state IN ('active', 'suspended');
+SELECT t.tenant, s.* FROM eventloom.tenants t, eventloom._expiry_status(t.tenant) s
+WHERE t.state IN ('active', 'suspended') AND coalesce(t.tenant = (SELECT eventloom._view_scope()), true);
 COMMENT ON VIEW eventloom.expiry_status IS
     'For each tenant and rule: the events that are due, those of them that maintenance would remove now, and what keeps the rest.';

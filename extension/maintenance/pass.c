@@ -38,12 +38,11 @@ keep_step(void *state, Datum *values, bool *nulls)
 }
 
 static void
-confirm(const Pass *pass, bool removes)
+confirm(const Pass *pass)
 {
-	static Statement statement = {"SELECT eventloom._confirm_step($1, $2)"};
+	static Statement statement = {"SELECT eventloom._confirm_step($1)"};
 
-	privileged_value(&statement, ARGUMENTS(TEXT_ARGUMENT(cstring_to_text(pass->tenant)),
-										   BOOL_ARGUMENT(removes)));
+	privileged_value(&statement, ARGUMENTS(TEXT_ARGUMENT(cstring_to_text(pass->tenant))));
 }
 
 static void
@@ -57,7 +56,7 @@ work(void *state)
 	/* A step that has to be undone leaves dead rows, so it waits until the tenant is free. */
 	if (pass->is_blocked)
 	{
-		confirm(pass, false);
+		confirm(pass);
 		return;
 	}
 	privileged_rows(&step,
@@ -70,7 +69,7 @@ work(void *state)
 
 	/* Otherwise the tenant's next append would have to write all of this step's WAL. */
 	XLogFlush(XactLastRecEnd);
-	confirm(pass, pass->removed != removed);
+	confirm(pass);
 }
 
 static bool

@@ -1,4 +1,4 @@
--- Removing the oldest events of streams, for expiry and for truncate_stream. The caller has _lock_past.
+-- Removing the oldest events of streams, for expiry and for truncate_stream. The caller has _lock_removals and _lock_past.
 
 -- What the record of a stream's last event keeps of its type.
 CREATE OR REPLACE FUNCTION eventloom._ending(type text) RETURNS text
@@ -10,8 +10,8 @@ CREATE OR REPLACE FUNCTION eventloom._removal_limits(tenant text) RETURNS TABLE 
 #variable_conflict use_variable
 BEGIN
     RETURN QUERY
-    SELECT NULL::text, 0::bigint, format('a hold until %s', d.hold_until)
-    FROM eventloom.retention_decisions d WHERE d.tenant = tenant AND d.hold_until > clock_timestamp()
+    SELECT NULL::text, 0::bigint, coalesce('a hold until ' || d.hold_until::text, 'the decision to retain the tenant')
+    FROM eventloom.retention_decisions d WHERE d.tenant = tenant AND coalesce(d.hold_until > clock_timestamp(), d.decision = 'retain')
     UNION ALL
     SELECT NULL, (eventloom._unfinished(tenant, p.name, p.version, coalesce(c.tenant_offset, 0))).checkpoint,
            format('projection "%s" version %s', p.name, p.version) COLLATE "default"
@@ -119,6 +119,7 @@ DECLARE
 BEGIN
     PERFORM eventloom._check_name(stream, 'stream', 512), eventloom._check_given(before_version, 'before_version'),
             eventloom._check_name(reason, 'reason', 4096), eventloom._require_read_committed('truncate_stream');
+    PERFORM eventloom._lock_removals(eventloom._check_name(tenant, 'tenant', 128), removing => true);
     PERFORM eventloom._lock_tenant(tenant, eventloom._states('erase')), eventloom._store_queued(tenant), eventloom._lock_past(tenant);
     version := eventloom._version(tenant, stream);
     IF version = 0 THEN
@@ -130,7 +131,6 @@ BEGIN
             MESSAGE = format('argument "before_version" must be between 1 and %s, as the stream is at version %s', version + 1, version);
     END IF;
 
-    PERFORM FROM eventloom.retention_decisions d WHERE d.tenant = tenant FOR SHARE;
     SELECT l.keeper INTO keeper
     FROM eventloom._stored_events(tenant, stream, before_version - 1, before_version - 1) e, eventloom._removal_limits(tenant) l
     WHERE coalesce(l.stream, stream) = stream AND l.last_offset < e.tenant_offset ORDER BY l.last_offset, l.keeper LIMIT 1;

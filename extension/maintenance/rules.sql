@@ -57,6 +57,30 @@ BEGIN
 END
 $$;
 
+-- The streams of a rule that has been dropped follow a broader one, if there is any. For workers that is a new rule.
+CREATE OR REPLACE FUNCTION eventloom._hand_over_streams(tenant text, stream_prefix text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    heir text;
+BEGIN
+    PERFORM eventloom._check_triggers('eventloom.default_rules', 'UPDATE'), eventloom._check_triggers('eventloom.tenant_rules', 'UPDATE');
+    WITH defaults AS (
+        UPDATE eventloom.default_rules r SET set_at = clock_timestamp()
+        WHERE r.action = 'expire' AND starts_with(stream_prefix, r.stream_prefix) RETURNING r.stream_prefix
+    ), own AS (
+        UPDATE eventloom.tenant_rules r SET set_at = clock_timestamp()
+        WHERE r.tenant = coalesce(tenant, r.tenant) AND r.action = 'expire' AND starts_with(stream_prefix, r.stream_prefix)
+          AND (tenant IS NOT NULL OR r.stream_prefix <> stream_prefix)
+        RETURNING r.stream_prefix
+    )
+    SELECT max(r.stream_prefix) INTO heir FROM (TABLE defaults UNION ALL TABLE own) r;
+    IF heir IS NOT NULL THEN
+        RAISE WARNING 'the streams that begin with "%" now follow the rule for "%"', stream_prefix, heir;
+    END IF;
+END
+$$;
+
 -- Sets a rule or, with neither an age nor a count, removes it. Returns whether that has changed anything.
 CREATE OR REPLACE FUNCTION eventloom._set_rule(
     function text, action text, tenant text, stream_prefix text, max_age interval, max_count bigint
@@ -68,9 +92,11 @@ DECLARE
 BEGIN
     PERFORM eventloom._check_given(stream_prefix, 'stream_prefix');
     PERFORM eventloom._check_name(stream_prefix, 'stream_prefix', 512) WHERE stream_prefix <> '';
-    IF max_age NOT BETWEEN '0' AND '5000 years' THEN
+
+    -- Intervals compare with months of 30 days, so mixed signs could pass for positive and reach into the future.
+    IF max_age NOT BETWEEN '0' AND '5000 years' OR date_trunc('month', max_age) < '0' OR max_age - date_trunc('month', max_age) < '0' THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('argument "%s" must be between 0 and 5000 years', CASE action WHEN 'expire' THEN 'max_age' ELSE 'older_than' END);
+            MESSAGE = format('argument "%s" must be between 0 and 5000 years, with no negative part', CASE action WHEN 'expire' THEN 'max_age' ELSE 'older_than' END);
     ELSIF max_count < 0 THEN
         RAISE invalid_parameter_value USING MESSAGE = 'argument "max_count" must not be negative';
     END IF;
@@ -97,6 +123,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN false;
     END IF;
+    PERFORM eventloom._hand_over_streams(tenant, stream_prefix) WHERE removes AND action = 'expire';
     PERFORM eventloom._timers_are_home(adopt => true), eventloom._wake(tenant) WHERE NOT removes;
     PERFORM eventloom._audit(function, tenant, jsonb_strip_nulls(jsonb_build_object(
         'stream_prefix', CASE action WHEN 'expire' THEN stream_prefix END,

@@ -32,10 +32,12 @@ CREATE OR REPLACE FUNCTION eventloom._maintenance_step(tenant text, INOUT task t
 BEGIN
     archived := 0;
     removed := 0;
-    PERFORM eventloom._require_state(tenant, eventloom._states('erase')), eventloom._lock_past(tenant);
+    PERFORM eventloom._require_state(tenant, eventloom._states('erase'));
     IF task = 'rules' THEN
         task := CASE WHEN eventloom._rules_of(tenant, 'expire') = '{}' THEN 'find old' ELSE 'expire archived' END;
     END IF;
+    PERFORM eventloom._lock_removals(tenant, removing => true) WHERE task IN ('expire archived', 'expire');
+    PERFORM eventloom._lock_past(tenant);
     IF task = 'expire archived' THEN
         SELECT * INTO place, removed FROM eventloom._expire_archived_step(tenant, place);
         task := CASE WHEN place IS NULL THEN 'expire' ELSE task END;
@@ -58,12 +60,9 @@ END
 $$;
 
 -- The end of a step that has changed something. A crash may undo the step, so its commit need not wait for the disk.
-CREATE OR REPLACE FUNCTION eventloom._confirm_step(tenant text, removes boolean) RETURNS void
+CREATE OR REPLACE FUNCTION eventloom._confirm_step(tenant text) RETURNS void
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '200ms' AS $$
 BEGIN
-    IF removes AND (SELECT d.hold_until > clock_timestamp() FROM eventloom.retention_decisions d WHERE d.tenant = _confirm_step.tenant) THEN
-        RAISE serialization_failure USING MESSAGE = format('tenant "%s" was put on hold', tenant);
-    END IF;
     PERFORM eventloom._lock_appends(tenant);
     PERFORM eventloom._require_state(tenant, eventloom._states('erase'));
 END

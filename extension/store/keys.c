@@ -43,7 +43,7 @@ keys_hash(KeyKind kind, const text *name)
 {
 	const char *bytes = VARDATA_ANY(name);
 	Size length = VARSIZE_ANY_EXHDR(name);
-	uint64 hash = UINT64CONST(0xcbf29ce484222325) ^ kind;
+	uint64 hash = UINT64CONST(0xcbf29ce484222325);
 	char *converted = GetDatabaseEncoding() != PG_SQL_ASCII
 						  ? pg_server_to_any(bytes, (int) length, PG_UTF8)
 						  : (char *) bytes;
@@ -54,7 +54,9 @@ keys_hash(KeyKind kind, const text *name)
 		hash = (hash ^ (unsigned char) converted[i]) * UINT64CONST(0x100000001b3);
 	if (converted != bytes)
 		pfree(converted);
-	return (hash ^ hash >> 48) & ((UINT64CONST(1) << HASH_BYTES * BITS_PER_BYTE) - 1);
+
+	/* The lowest two bits are the kind, so that entries of different kinds never mix. */
+	return ((hash ^ hash >> 46) << 2 | kind) & ((UINT64CONST(1) << HASH_BYTES * BITS_PER_BYTE) - 1);
 }
 
 static int
