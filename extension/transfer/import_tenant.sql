@@ -273,7 +273,10 @@ CREATE OR REPLACE FUNCTION eventloom._end_load(tenant text, header jsonb) RETURN
 DECLARE
     head bigint := eventloom._head(tenant);
     fault text := coalesce(eventloom._log_fault(tenant, header -> 'counts' -> 'event'), eventloom._reference_fault(tenant, head),
-                           eventloom._place_fault(tenant, head), eventloom._timer_fault(tenant));
+                           eventloom._place_fault(tenant, head), eventloom._timer_fault(tenant),
+                           CASE WHEN header -> 'removed_events' IS DISTINCT FROM
+                                     (SELECT to_jsonb(s.removed_events) FROM eventloom.log_starts s WHERE s.tenant = tenant)
+                                THEN 'its header miscounts the removed events' END);
 BEGIN
     IF fault IS NOT NULL THEN
         PERFORM eventloom._refuse_export(fault);

@@ -242,6 +242,7 @@ BEGIN
                         WHEN EXISTS (SELECT FROM eventloom.removed_streams r WHERE r.tenant = _find_read_models.tenant)
                             THEN ', perhaps because history is missing' END, difference),
             concat(CASE WHEN erasures THEN 'Delete the rows of erased streams from those tables, and call again. ' END,
+                   CASE WHEN eventloom._has_past(tenant) THEN 'If handlers alone write them, give them to alter_projection(). ' END,
                    'An export made with protected_rows => true has the tables and projections of its time. '
                    'To give up all of the tenant''s rows, delete it first.'));
     END IF;

@@ -8,7 +8,7 @@ from harness import ROOT
 
 [FORMULAS] = re.findall(r"^```text\n(.*?)^```$", (ROOT / "docs/sizing.md").read_text(),
                         re.MULTILINE | re.DOTALL)
-EVENTS = 10000
+EVENTS = 40000
 LONG = "7f1d2c9e-52b1-4c55-9a0e-3d8f6b1a4e27"
 
 # The tenant; events in an append and in a stream; SQL for the names and the data of append a's
@@ -47,8 +47,9 @@ def test_the_formulas_and_the_estimate_are_within_a_quarter(db, shape):
         SELECT count(*) FROM generate_series(0, {EVENTS // per_append - 1}) a,
         LATERAL (SELECT a * {per_append} / {per_stream}) streams (s),
         eventloom.append(eventloom.set_tenant('{tenant}'), {stream}, 'any', {append_id}, (
-            SELECT jsonb_agg(jsonb_build_object('type', 'Changed', 'tags', {tags}, 'data', {data}))
-            FROM generate_series(1, {per_append}) e))""")
+            SELECT jsonb_agg(jsonb_build_object('type', 'Changed', 'tags', tags, 'data', data))
+            FROM (SELECT {tags} AS tags, {data} AS data
+                  FROM generate_series(1, {per_append}) e) parts))""")
     with db.connect() as conn:
         means = conn.execute("""
             SELECT avg(length(tenant)) AS tenant, avg(length(stream)) AS stream,

@@ -102,6 +102,9 @@ def test_without_rows_models_are_rebuilt_only_from_a_whole_log(shop):
     shop.export("", "partial")
     with raises_sqlstate("LM009"):
         shop.restore("partial")
+    refused(shop, "LM009", "history is missing")
+    shop.owner.execute("""SELECT eventloom.alter_projection(name, version, tables => '{balances}')
+                          FROM eventloom.projections WHERE handler IS NOT NULL""")
     shop.restore()
     shop.project()
     assert shop.balances("later") == shop.balances("now") == {"ann": 100, "bob": 7}
@@ -120,7 +123,7 @@ def test_an_erasure_is_repeated(aged, stream, mark):
     assert aged.rows(f"""SELECT data FROM eventloom.all_events
                          WHERE stream = '{stream}' AND type = 'Paid' AND data IS NOT NULL""") == []
     assert aged.balances("later")[stream] == aged.balances("now")[stream] == 0
-    with raises_sqlstate("LM008"):
+    with raises_sqlstate("LM006"):
         aged.pay(stream, 1)
     assert is_sound(aged)
 
@@ -171,5 +174,4 @@ def test_edited_records_of_removals_are_refused(aged):
         aged.keeper.execute("DROP TABLE IF EXISTS backup; CREATE TABLE backup AS TABLE original")
         assert aged.keeper.execute(change).rowcount == 1
         aged.keeper.execute(RESEAL)
-        print(change)
         refused(aged, "22023")

@@ -97,7 +97,11 @@ class Fuzzer:
         self.conn.execute("SET statement_timeout = '60s'; SET client_encoding = 'SQL_ASCII'")
         self.choices = random.Random(SEED)
         self.outcomes = collections.Counter()
-        self.answers = [rows(self.conn, query) for query in READS]
+        self.answers = [self.ask(query) for query in READS]
+
+    def ask(self, query):
+        """As bytes: a change with a repaired checksum need not leave valid UTF-8."""
+        return rows(self.conn, f"SELECT textsend(q::text) FROM ({query}) q")
 
     def attempt(self, update, arguments):
         """What each read gives after the change: its rows, or an SQLSTATE."""
@@ -107,7 +111,7 @@ class Fuzzer:
             for query in [*READS, self.choices.choice(REWRITES)]:
                 try:
                     with self.conn.transaction():
-                        outcomes.append(rows(self.conn, query))
+                        outcomes.append(self.ask(query))
                 except psycopg.Error as error:
                     assert (error.sqlstate or "").startswith(ALLOWED), (query, arguments)
                     outcomes.append(error.sqlstate)

@@ -114,3 +114,22 @@ def test_a_failing_tenant_holds_up_no_other(store):
         store.admin.execute(MAINTAIN)
     assert re.match('maintenance of tenant "a" has failed', store.messages[-1])
     assert store.in_table("c") == 5
+
+
+def test_a_redaction_keeps_a_snapshot_that_stands_for_removed_events_and_says_so(store):
+    store.fill(20)
+    store.writer.execute("SELECT save_snapshot('s1', 2, '1'), save_snapshot('s2', 2, '2')")
+    store.admin.execute("SELECT truncate_stream('a', 's1', 3, 'summed up')")
+    store.admin.execute("""SELECT redact_events('a', '{"types": ["T"]}', '{/data/secret}', 'r')""")
+    assert store.db.execute("SELECT stream FROM eventloom.snapshots") == [("s1",)]
+    assert 'may have the values: those of stream "s1"' in store.messages[-1]
+
+
+def test_a_rule_cannot_reach_into_the_future_nor_take_over_unannounced(store):
+    with raises_sqlstate("22023", "negative part"):
+        store.admin.execute("SELECT set_expiry('s', '-1 year 361 days')")
+    store.admin.execute("SELECT set_expiry('', '1 day'), set_expiry('s', '9 years')")
+    before = store.db.value("SELECT max(set_at) FROM eventloom.default_rules")
+    store.admin.execute("SELECT drop_expiry('s')")
+    assert store.messages == ['the streams that begin with "s" now follow the rule for ""']
+    assert store.db.value("SELECT set_at FROM eventloom.default_rules") > before

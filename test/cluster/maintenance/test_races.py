@@ -116,10 +116,35 @@ def test_a_second_archiver(store, rival, call):
 
 
 @pytest.mark.parametrize("archived", [0, 40])
-def test_a_hold_stops_the_removal(store, rival):
-    store.race(MAINTAIN, rival,
-               "SELECT decide_retention('a', 'retain', 'a lawsuit', now() + '1 day')")
+@pytest.mark.parametrize("keeper", [
+    "SELECT decide_retention('a', 'retain', 'a lawsuit', now() + '1 day')",
+    "SELECT decide_retention('a', 'retain', 'for good')",
+    "SELECT create_projection('late', 1, mode => 'external')",
+    "SELECT replay_projection('a', 'done', 1)"])
+def test_nothing_is_removed_under_an_open_transaction_that_needs_it(store, rival, keeper):
+    rival.execute("SELECT create_projection('done', 1, mode => 'external')")
+    store.writer.execute("SELECT save_checkpoint('done', 1, 0, 100)")
+    with rival.transaction():
+        rival.execute(keeper)
+        running = in_thread(store.admin.execute, MAINTAIN)
+        wait_until(lambda: running.done() or store.is_waiting(store.admin))
+    running.result(60)
     assert len(store.offsets()) == 100
+
+
+@pytest.mark.parametrize("archived", [0, 40])
+def test_a_rebuild_waits_for_a_truncation_and_is_refused(store, rival):
+    rival.execute("""CREATE TABLE seen (tenant text, n bigint); SELECT protect_table('seen');
+                     CREATE FUNCTION see(e envelope) RETURNS void LANGUAGE sql
+                         AS 'INSERT INTO seen VALUES (e.tenant, e.tenant_offset)';
+                     SELECT create_projection('seen', 1, 'see', tables => '{seen}')""")
+    rival.execute("CALL run_projections()")
+    with rival.transaction():
+        rival.execute("SELECT truncate_stream('a', 's1', 5, 'old')")
+        running = in_thread(store.admin.execute, "CALL rebuild_projection('seen', 1, 'a')")
+        wait_until(lambda: running.done() or store.is_waiting(store.admin))
+    assert running.exception(60).sqlstate == "LM009"
+    assert store.db.value("SELECT count(*) FROM seen WHERE tenant = 'a'") == 100
 
 
 def test_everything_at_once(store, soak):

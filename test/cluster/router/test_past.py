@@ -88,7 +88,7 @@ def test_a_copy_with_no_event_in_the_table_has_its_head_and_its_data(fleet, shar
     # A reservation that a stale router has kept must not open the old copy.
     fleet.router.execute("UPDATE eventloom_router.placements SET state = 'provisioning', "
                          "database = 'one' WHERE tenant = 'acme'")
-    with raises_sqlstate("LM009"):
+    with raises_sqlstate("LM005", "moved"):
         call(fleet, "_finish_tenant('acme')")
     assert state(one, "acme") == "moved"
     fleet.router.execute("UPDATE eventloom_router.placements SET state = 'placed', "
