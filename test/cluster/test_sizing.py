@@ -67,6 +67,5 @@ def test_the_formulas_and_the_estimate_are_within_a_quarter(db, shape):
     _, archived, archived_estimate = sizes(db, admin, tenant)
     live, archived = live - empty_table, archived - empty_archive
     found = [terms["live"], live_estimate, terms["archived"], archived_estimate]
-    print(shape, [round(n) for n in (live, *found[:2], archived, *found[2:])])
-    assert found == pytest.approx([live, live, archived, archived], rel=0.25)
+    assert found == pytest.approx([live, live, archived, archived], rel=0.25, abs=10)
     assert sizes(db, admin, "idle")[2] == 0

@@ -138,7 +138,7 @@ class Fuzzer:
 def fuzzer(store):
     fuzzer = Fuzzer(store)
     yield fuzzer
-    assert [rows(fuzzer.conn, query) for query in READS] == fuzzer.answers
+    assert [fuzzer.ask(query) for query in READS] == fuzzer.answers
 
 
 @pytest.fixture
