@@ -82,7 +82,7 @@ DECLARE
     source text;
 BEGIN
     FOREACH source IN ARRAY '{all_events, _all_events, archive_segments, log_starts,
-                              removed_streams, maintenance_rules, archive_keys,
+                              removed_streams, maintenance_rules, expiry_status, archive_keys,
                               archived_streams, tenant_rules}'::text[] || ARRAY[
         $$_stored_events('acme', NULL, 1, 1000)$$, $$_stored_events('rival', NULL, 1, 1000)$$,
         $$_stored_events('rival', 'secret', 1, 1000)$$]
@@ -254,7 +254,7 @@ def test_a_handler_sees_only_the_past_of_its_events_tenant(db, acme, mode):
         "_stored_events('rival', NULL, 1, 1000)": "LM004",
         "_stored_events('rival', 'secret', 1, 1000)": "LM004",
         "archive_keys": "42501", "archived_streams": "42501", "tenant_rules": "42501"}
-    assert len(seen) == 12
+    assert len(seen) == 13
 
 
 def test_statistics_and_plans_show_no_value_of_another_tenant(db, acme):
