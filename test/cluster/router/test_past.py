@@ -31,7 +31,10 @@ def archive(db, up_to=10**9):
 
 
 def empty_the_table(fleet, db, how):
-    archive(db) if how == "archived" else call(fleet, "truncate_stream('acme', 'filled-1', 101, 'x')")
+    if how == "archived":
+        archive(db)
+    else:
+        call(fleet, "truncate_stream('acme', 'filled-1', 101, 'old')")
     assert db.execute("SELECT FROM eventloom.events WHERE tenant = 'acme'") == []
 
 
@@ -102,7 +105,10 @@ def test_a_copy_with_no_event_in_the_table_has_its_head_and_its_data(fleet, shar
 def test_erasures_and_redactions_that_an_old_copy_lacks_are_found(fleet, shards, how):
     one, _ = shards
     append(fleet.client("acme"), "ann", data={"email": "ann@example.com"})
-    archive(one) if how == "archived" else call(fleet, "truncate_stream('acme', 'filled-1', 9, 'x')")
+    if how == "archived":
+        archive(one)
+    else:
+        call(fleet, "truncate_stream('acme', 'filled-1', 9, 'old')")
     move(fleet, "two")
     call(fleet, "erase_stream('acme', 'filled-1', 'asked')")
     call(fleet, "redact_events('acme', NULL, '{/data/email}', 'asked', 'ann')")
