@@ -19,7 +19,7 @@
 #include "store/privileged.h"
 
 /* While others write, a step is followed by a rest of this many times its length. */
-#define REST_FACTOR 3
+#define REST_FACTOR 4
 #define LONGEST_REST_MILLISECONDS 1000
 
 /* More transactions than this during a step are not its own. */

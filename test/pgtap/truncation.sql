@@ -86,7 +86,7 @@ CALL run_projections();
 SELECT is(try('s', 2) || ' ' || try('s', 3) || ' ' || try('closed', 3), '1 LM009 2', 'a parked event is kept, but holds up no other stream');
 SELECT admin($$drop_projection('parking', 1), decide_retention('b', 'retain', 'a lawsuit', '2999-01-01')$$);
 SELECT is(try('s', 2), 'LM009', 'a hold keeps all');
-SELECT admin($$decide_retention('b', 'retain', 'settled'), redact_events('b', NULL, '{/data}', 'asked', 's', '{late}')$$);
+SELECT admin($$decide_retention('b', 'retain', 'settled', now()), redact_events('b', NULL, '{/data}', 'asked', 's', '{late}')$$);
 SELECT is(try('s', 2) || ' ' || try('$redactions', 2), '1 22023', 'without it, only the record of redactions is kept');
 
 -- Missing history

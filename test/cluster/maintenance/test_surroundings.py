@@ -93,13 +93,13 @@ def test_another_tablespace(store):
     before = store.log()
     store.archive(100)
     assert value(store.writer, "SELECT count(*) FROM read_stream('s1')") == 60
-    store.db.execute(f"CREATE TABLESPACE cold LOCATION '{workspace().daemon_directory('cold')}'")
+    store.db.execute(f"CREATE TABLESPACE archive LOCATION '{workspace().daemon_directory('cold')}'")
     for table in ("archive_segments", "archive_keys"):
-        store.db.execute(f"""ALTER TABLE eventloom.{table} SET TABLESPACE cold;
-                             ALTER INDEX eventloom.{table}_pkey SET TABLESPACE cold""")
-    size = store.db.value("SELECT pg_tablespace_size('cold')")
+        store.db.execute(f"""ALTER TABLE eventloom.{table} SET TABLESPACE archive;
+                             ALTER INDEX eventloom.{table}_pkey SET TABLESPACE archive""")
+    size = store.db.value("SELECT pg_tablespace_size('archive')")
     store.archive()
-    assert store.db.value("SELECT pg_tablespace_size('cold')") > size
+    assert store.db.value("SELECT pg_tablespace_size('archive')") > size
     assert value(store.writer, "SELECT count(*) FROM read_stream('s1')") == 60
     assert (store.log(), store.in_table()) == (before, 0)
 

@@ -41,7 +41,7 @@ GRANTED = {
     "eventloom_reader": """checkpoint claim_tenant head_offset imported_offset list_streams
         load_stream locate read_append read_log read_query read_stream release_claim
         save_checkpoint stream_version wait_for_events wait_for_projection
-        claim_events ack_events nack_event offset_at""",
+        claim_events ack_events nack_event offset_at first_version""",
     "eventloom_admin": """abort_move activate_tenant add_shard cancel_drain create_tenant
         database_status databases decide_retention delete_old_copies delete_tenant drain_shard
         draining_shards erase_stream export_tenant fleet keep_copy migration_results migrations

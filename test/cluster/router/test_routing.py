@@ -58,6 +58,7 @@ CALLS = [
     "{}.offset_at('infinity')",
     "{}.offset_at('2000-01-01', 'acme')",
     "{}.offset_at(NULL)",
+    "{}.first_version('s')",
     "{}.read_log(1, 2, backward => true)",
     "{}.read_log(backward => NULL)",
     "{}.read_log(1, after_event_id => 'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11')",
