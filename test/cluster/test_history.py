@@ -78,8 +78,10 @@ def disk():
 
 @each_group_commit
 def test_a_full_disk(disk, make_server, soak, report, group_commit):
+    # The harness keeps dynamic shared memory on this disk, and the server's own statistics crash
+    # it when they cannot get more.
     server = make_server(start=False, wal_keep_size=0, min_wal_size="32MB", max_wal_size="32MB",
-                         **settings(group_commit))
+                         min_dynamic_shared_memory="16MB", **settings(group_commit))
     run("mv", server.data, disk)
     server.data = disk / server.data.name
     server.start()

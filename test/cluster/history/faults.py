@@ -19,7 +19,8 @@ def a_moment(campaign):
 def claim_log(server, *expected):
     """Take the crashes that a fault caused off the server's record, and no others."""
     expected += ("terminating any other active server processes",)
-    assert [line for line in server.take_faults() if not any(t in line for t in expected)] == []
+    faults = [line for line in server.take_faults() if not any(t in line for t in expected)]
+    assert not faults, faults
 
 
 def recover(campaign):
