@@ -93,12 +93,13 @@ BEGIN
     SELECT q::jsonb INTO detail FROM eventloom_router._query(placement.database,
         format('SELECT eventloom._redact_events(%L, %L, %L, %L, %L, %L)', tenant, query, paths, reason, stream, remove_tags),
         after => ARRAY[eventloom_router._backup_check(), eventloom_router._audit_command('redact_events', tenant)]) q;
+    PERFORM eventloom._warn_of_kept_snapshots(detail);
     PERFORM eventloom._audit('redact_events', tenant, detail || jsonb_build_object('database', placement.database));
     IF EXISTS (SELECT FROM eventloom_router.old_copies c WHERE c.tenant = redact_events.tenant) THEN
         RAISE WARNING 'old copies of tenant "%" may still have the values', tenant
             USING HINT = 'Call eventloom_router.delete_old_copies().';
     END IF;
-    RETURN detail -> 'events';
+    RETURN (detail -> 'events')::bigint;
 END
 $$;
 COMMENT ON FUNCTION eventloom_router.redact_events IS 'Runs eventloom.redact_events in the tenant''s database.';
@@ -144,8 +145,18 @@ $$;
 COMMENT ON FUNCTION eventloom_router.set_expiry IS 'Runs eventloom.set_expiry for one tenant, in its database.';
 
 CREATE OR REPLACE FUNCTION eventloom_router.drop_expiry(stream_prefix text, tenant text) RETURNS boolean
-    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT eventloom_router._maintain('drop_expiry', tenant, jsonb_build_object('stream_prefix', stream_prefix))::boolean
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    dropped boolean := eventloom_router._maintain('drop_expiry', tenant, jsonb_build_object('stream_prefix', stream_prefix))::boolean;
+    heir text;
+BEGIN
+    SELECT q INTO heir FROM eventloom_router._query((eventloom_router._lock_placement(tenant)).database, format(
+        'SELECT (eventloom._rule_for(eventloom._rules_of(%L, ''expire''), %L)).stream_prefix', tenant, stream_prefix)) q;
+    IF dropped AND heir IS NOT NULL THEN
+        RAISE WARNING 'the streams that begin with "%" now follow the rule for "%"', stream_prefix, heir;
+    END IF;
+    RETURN dropped;
+END
 $$;
 COMMENT ON FUNCTION eventloom_router.drop_expiry IS 'Runs eventloom.drop_expiry for one tenant, in its database.';
 
