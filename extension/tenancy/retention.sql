@@ -4,12 +4,15 @@ CREATE OR REPLACE FUNCTION eventloom.decide_retention(
     tenant text, decision text, reason text, hold_until timestamptz DEFAULT NULL
 ) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    state text := eventloom._require_state(tenant, eventloom._states('decide'));
 BEGIN
-    PERFORM eventloom._require_state(tenant, eventloom._states('decide')),
-            eventloom._check_name(reason, 'reason', 4096);
+    PERFORM eventloom._check_name(reason, 'reason', 4096);
     decision := eventloom._check_word(decision, 'decision', '{delete, retain}');
 
     PERFORM eventloom._lock_removals(tenant, removing => false) WHERE decision = 'retain' OR hold_until IS NOT NULL;
+    -- A deletion's next batch could overtake a wait for the row, but not one for this lock.
+    PERFORM eventloom._lock_past(tenant) WHERE state = 'deleted';
     PERFORM eventloom._check_triggers('eventloom.retention_decisions', 'INSERT, UPDATE');
     INSERT INTO eventloom.retention_decisions
     VALUES (tenant, decision, reason, hold_until, eventloom._actor(), clock_timestamp())

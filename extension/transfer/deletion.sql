@@ -165,7 +165,7 @@ BEGIN
             MESSAGE = format('the tombstone of tenant "%s" is not committed, so others can still write to it', tenant);
     END IF;
     PERFORM eventloom._await_writers(tenant);
-    PERFORM eventloom._lock_tenant(tenant, '{deleted}'), eventloom._require_decision_to_delete(tenant);
+    PERFORM eventloom._lock_tenant(tenant, '{deleted}'), eventloom._lock_past(tenant), eventloom._require_decision_to_delete(tenant);
 
     IF (eventloom._delete_protected_rows(tenant)).deleted > 0 THEN
         RETURN true;

@@ -1,6 +1,8 @@
 """Suspending and deleting a tenant while other sessions work, and when the work is interrupted."""
 
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -173,7 +175,14 @@ def test_a_new_hold_stops_a_deletion_at_its_next_batch(db):
         hold = pool.submit(lawyer.execute,
                            "SELECT eventloom.decide_retention('a', 'retain', 'lawsuit')")
         wait_until_blocked(lawyer)
-        obstacle.close()
+        os.kill(lawyer.info.backend_pid, signal.SIGSTOP)    # however slowly the hold wakes up
+        try:
+            obstacle.close()
+            wait_until(lambda: deletion.done() or db.value(
+                "SELECT %s = ANY (pg_blocking_pids(%s))",
+                (lawyer.info.backend_pid, deleter.info.backend_pid)), "the deletion to stop")
+        finally:
+            os.kill(lawyer.info.backend_pid, signal.SIGCONT)
         hold.result()
         with raises_sqlstate("LM009", "retain"):
             deletion.result()
