@@ -91,7 +91,7 @@ find_channel(WakeupTopic topic, const text *tenant)
 	uint32 hash = murmurhash32(MyDatabaseId * 4 + topic);
 
 	wakeup_attach();
-	if (topic < WAKEUP_RUNNERS)
+	if (tenant != NULL)
 		hash = hash_combine(hash, name_hash(tenant));
 	return &shared->channels[hash % CHANNELS];
 }

@@ -29,6 +29,6 @@ extern void envelope_release(const Event *event, const Datum *values);
 extern void envelope_stored_values(const Event *event, Datum *values, bool *nulls);
 
 /* Adds the event to a result of type eventloom.envelope. */
-extern void envelope_add_row(Rows *rows, const Event *event);
+extern void envelope_add_row(Rows *rows, const Event *stored);
 
 #endif
