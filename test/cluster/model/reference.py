@@ -245,7 +245,8 @@ class Log:
         offsets = []
         for event in self.left():
             redacted = after(event)
-            if redacted is not event:       # it matches, even if nothing changes
+            # It matches, even if nothing changes. A snapshot of removed events stays.
+            if redacted is not event and not self.removed.get(event.stream):
                 self.snapshots.pop(event.stream, None)
             if redacted != event:
                 self.events[event.offset - 1] = redacted

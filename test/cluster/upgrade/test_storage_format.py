@@ -108,7 +108,7 @@ def test_no_routine_writes_to_an_unknown_format(own_server, scripts):
     # set_metadata uses no table. The others are plain SQL, and reach the library only when they
     # have something to change.
     assert answering == {"enable_multi_tenancy", "require_event_types", "set_metadata",
-                         "undeclare_global_key", "validate_tenancy"}
+                         "undeclare_global_key"}
     assert {routine.name for routine in public} - refusing == {
-        "enable_multi_tenancy", "set_metadata", "validate_tenancy"}
+        "enable_multi_tenancy", "set_metadata"}
     assert (store_contents(db), catalog(db)) == before
