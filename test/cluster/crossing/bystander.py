@@ -1,5 +1,7 @@
 """A tenant that no step names. It has the names that the others use, and rows in every table."""
 
+import json
+
 from .sessions import Broken, Refused, Session, call, literal
 from .store import (APPEND_IDS, FIRST_TRIAL_VERSION, KEYS, PREFIXES, STREAMS, TAGS, has_work,
                     tables_with_a_tenant)
@@ -61,14 +63,14 @@ class Bystander:
             f"""'{table}', (SELECT sum(hashtextextended(t::text, 0)) FROM {table} t
                             WHERE tenant = '{BYSTANDER}' AND NOT {EXEMPT.get(table, 'false')})"""
             for table in tables_with_a_tenant(inspector))
-        inspector.set_up(f"PREPARE bystander AS SELECT concat_ws(' ', {digests})")
+        inspector.set_up(f"PREPARE bystander AS SELECT json_build_object({digests})::text")
         self._digests = inspector.run("EXECUTE bystander")
 
     def check_unchanged(self):
         before, self._digests = self._digests, self._inspector.run("EXECUTE bystander")
         if self._digests != before:
-            raise Broken("bystander_unchanged", f"its digests were\n{before}\nand are\n"
-                                                f"{self._digests}")
+            old, new = (json.loads(digests[0][0]) for digests in (before, self._digests))
+            raise Broken("bystander_unchanged", [t for t in old if old[t] != new[t]])
 
     def check_not_blocked(self):
         try:

@@ -25,7 +25,7 @@ READS = "SELECT " + ", ".join(f"ARRAY(SELECT md5(r::text) FROM {read})" for read
 EVENTS = """
     SELECT stream, stream_version, tenant_offset,
            EXISTS (SELECT FROM eventloom.retention_decisions
-                   WHERE tenant = e.tenant AND hold_until > now())
+                   WHERE tenant = e.tenant AND coalesce(hold_until > now(), decision = 'retain'))
            OR EXISTS (SELECT FROM eventloom.projection_status
                       WHERE tenant = e.tenant AND mode <> 'inline' AND checkpoint < e.tenant_offset)
            OR EXISTS (SELECT FROM eventloom.held_streams h WHERE h.tenant_offset <= e.tenant_offset
