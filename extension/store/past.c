@@ -23,14 +23,10 @@
 #include "store/segment.h"
 
 PG_FUNCTION_INFO_V1(eventloom_lock_past);
-PG_FUNCTION_INFO_V1(eventloom_lock_removals);
 PG_FUNCTION_INFO_V1(eventloom_has_past);
 
 /* A session keeps its last segment, where the next page of a read begins, unless it is larger. */
 #define MAX_KEPT_BYTES (8 * 1024 * 1024)
-
-/* Tenants share these, since one transaction may replay a projection in all of them. */
-#define REMOVAL_LOCKS 256
 
 typedef struct Decoded
 {
@@ -354,28 +350,6 @@ Datum
 eventloom_lock_past(PG_FUNCTION_ARGS)
 {
 	(void) tenant_lock_acquire(PAST_LOCK_SPACE, PG_GETARG_TEXT_PP(0), ExclusiveLock, true);
-	PG_RETURN_VOID();
-}
-
-static void
-lock_removals(uint32 number, LOCKMODE mode)
-{
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, 0, number, REMOVAL_LOCK_SPACE);
-	(void) LockAcquire(&tag, mode, false, false);
-}
-
-/* _lock_removals(tenant, removing). The two modes exclude each other, and neither itself. */
-Datum
-eventloom_lock_removals(PG_FUNCTION_ARGS)
-{
-	LOCKMODE mode = PG_GETARG_BOOL(1) ? RowExclusiveLock : ShareLock;
-
-	if (PG_ARGISNULL(0) || mode == RowExclusiveLock)
-		lock_removals(REMOVAL_LOCKS, mode);
-	if (!PG_ARGISNULL(0))
-		lock_removals(name_hash(PG_GETARG_TEXT_PP(0)) % REMOVAL_LOCKS, mode);
 	PG_RETURN_VOID();
 }
 

@@ -14,6 +14,9 @@ EXEMPT = {"eventloom.shard_plan": "true",
           "eventloom.starts": f"version >= {FIRST_TRIAL_VERSION}",
           "tallies": f"version >= {FIRST_TRIAL_VERSION}"}
 
+# Dropping a rule for all tenants makes workers wait before they apply a broader one.
+ROW = {"eventloom.tenant_rules": "to_jsonb(t) - 'set_at'"}
+
 SCOPE = f"SELECT {call('set_tenant', BYSTANDER)}"
 
 ROWS = f"""
@@ -60,7 +63,8 @@ class Bystander:
         self._move_in()
         self.session.set_up(f"SET SESSION AUTHORIZATION api; {WORK}")
         digests = ", ".join(
-            f"""'{table}', (SELECT sum(hashtextextended(t::text, 0)) FROM {table} t
+            f"""'{table}', (SELECT sum(hashtextextended(({ROW.get(table, 't')})::text, 0))
+                            FROM {table} t
                             WHERE tenant = '{BYSTANDER}' AND NOT {EXEMPT.get(table, 'false')})"""
             for table in tables_with_a_tenant(inspector))
         inspector.set_up(f"PREPARE bystander AS SELECT json_build_object({digests})::text")

@@ -132,6 +132,25 @@ def test_nothing_is_removed_under_an_open_transaction_that_needs_it(store, rival
     assert len(store.offsets()) == 100
 
 
+def test_a_hold_keeps_back_no_other_tenant_until_its_transaction_has_very_many(store):
+    hold = "SELECT decide_retention(%s, 'retain', 'lawsuit')"
+    truncate = "SELECT truncate_stream(%s, 'none', 1, 'old')"
+    store.admin.execute("SELECT create_tenant('t' || n) FROM generate_series(1, 1000) n")
+    store.admin.execute("SET lock_timeout = '100ms'")
+    with store.connect(store.admin_role, tenant="") as lawyer, lawyer.transaction():
+        for n in 20 * [1] + list(range(1, 61)):
+            lawyer.execute(hold, [f"t{n}"])
+        for n in range(61, 200):
+            with raises_sqlstate("22023", "has no stream"):
+                store.admin.execute(truncate, [f"t{n}"])
+        for n in range(61, 1001):
+            lawyer.execute(hold, [f"t{n}"])
+        assert store.db.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") < 100
+        for tenant in ("t1", "t1000"):
+            with raises_sqlstate("55P03"):
+                store.admin.execute(truncate, [tenant])
+
+
 @pytest.mark.parametrize("archived", [0, 40])
 def test_a_rebuild_waits_for_a_truncation_and_is_refused(store, rival):
     rival.execute("""CREATE TABLE seen (tenant text, n bigint); SELECT protect_table('seen');
