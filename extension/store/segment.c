@@ -2,7 +2,7 @@
  * segment.c
  *		A stretch of one tenant's events as a row of eventloom.archive_segments.
  *
- * In format 1, the body is a Header and then `bytes` of columns, as one zstd frame or plain.
+ * In format 1, the body is a Header and then `bytes` of columns, compressed as the header says.
  * Like values next to each other compress best, so each column has all events in turn:
  *
  *	offsets, versions, times	8 bytes each; offsets and times as differences from the last
@@ -26,13 +26,12 @@
 #include "utils/jsonb.h"
 #include "utils/memutils.h"
 
+#include "base/compression.h"
 #include "base/name.h"
-#include "base/zstd.h"
 #include "store/segment.h"
 #include "store/value_checks.h"
 
 #define SEGMENT_FORMAT 1
-#define COMPRESSION_LEVEL 9
 #define FIXED_BYTES (3 * sizeof(int64) + sizeof(int32) + UUID_LEN)
 
 #ifdef WORDS_BIGENDIAN
@@ -43,7 +42,7 @@
 
 typedef struct Header
 {
-	uint8 is_compressed;
+	uint8 compression;
 	uint8 is_big_endian;
 	uint8 encoding; /* a dump may be restored in another */
 	uint8 unused;
@@ -151,16 +150,14 @@ segment_encode(const text *tenant, const Event *events, int count)
 	SegmentRow row = {tenant, events[count - 1].tenant_offset, events->tenant_offset, count};
 	StringInfoData columns;
 	bytea *body;
+	Compression method;
 	Size size;
 
 	initStringInfo(&columns);
 	put_columns(&columns, events, count);
-	body = palloc(VARHDRSZ + sizeof(header) + columns.len);
-	size = zstd_compress(VARDATA(body) + sizeof(header), columns.len, columns.data, columns.len,
-						 COMPRESSION_LEVEL);
-	header.is_compressed = size > 0;
-	if (!header.is_compressed)
-		memcpy(VARDATA(body) + sizeof(header), columns.data, size = columns.len);
+	body = palloc(VARHDRSZ + sizeof(header) + COMPRESSION_ROOM(columns.len));
+	size = compression_pack(VARDATA(body) + sizeof(header), columns.data, columns.len, &method);
+	header.compression = method;
 	memcpy(VARDATA(body), &header, sizeof(header));
 	SET_VARSIZE(body, VARHDRSZ + sizeof(header) + size);
 	pfree(columns.data);
@@ -212,10 +209,9 @@ unpack(const SegmentRow *row, Header *header)
 			row, "Its header is malformed.");
 
 	columns = palloc(row->bytes);
-	require(header->is_compressed ? zstd_decompress(columns, row->bytes, packed, size)
-								  : size == (Size) row->bytes,
-			row, "Its contents do not have the size that it states.");
-	return header->is_compressed ? columns : memcpy(columns, packed, size);
+	require(compression_unpack(columns, row->bytes, packed, (int) size, header->compression), row,
+			"Its contents do not have the size that it states.");
+	return columns;
 }
 
 static void
