@@ -53,7 +53,6 @@ compression_unpack(char *target, int expected, const char *source, int size, int
 							errmsg("this archive needs a server that was built with zstd"),
 							errhint("Undo the archiving on such a server before you copy it.")));
 #endif
-		default:
-			return false;
 	}
+	return false;
 }

@@ -18,6 +18,7 @@ from .store import rows
 
 SEED = int(os.environ.get("SEED", 1))
 HEADER = 4
+PGLZ = 2
 EDGES = [0, 1, 3, 4, 16, 0x7f, 0x80, 0xff, 0x0fffffff, 0x10000001, 0x20000001, 0x40000001,
          0x50000000, 0x50000001, 0x7fffffff, 0x80000000, 0xd0000004, 0xffffffff]
 
@@ -57,8 +58,24 @@ def crc32c(data, table=crc_table()):
     return crc ^ 0xffffffff
 
 
-def decompress(frame, size):
-    """With the library that the server links."""
+def unpack_pglz(packed):
+    """A byte of flags tells of the next eight items whether each is a byte or a repetition."""
+    columns, source = bytearray(), iter(packed)
+    for flags in source:
+        for bit, first in zip(range(8), source):
+            if not flags >> bit & 1:
+                columns.append(first)
+                continue
+            distance, length = first >> 4 << 8 | next(source), first % 16 + 3
+            for _ in range(length + next(source) if length == 18 else length):
+                columns.append(columns[-distance])
+    return bytes(columns)
+
+
+def decompress(body, size):
+    frame = body[HEADER:]
+    if body[0] == PGLZ:
+        return unpack_pglz(frame)
     columns = ctypes.create_string_buffer(size)
     assert ctypes.CDLL("libzstd.so.1").ZSTD_decompress(
         columns, ctypes.c_size_t(size), frame, ctypes.c_size_t(len(frame))) == size
@@ -174,7 +191,7 @@ def test_the_numbers_and_the_header_of_a_segment(fuzzer):
 
 def test_the_columns_of_a_segment(fuzzer, rounds, soak, report):
     numbers, body, _ = fuzzer.segment()
-    columns = decompress(body[HEADER:], numbers[3])
+    columns = decompress(body, numbers[3])
     header = b"\0" + body[1:HEADER]
     assert len(columns) > 8192 and fuzzer.put_segment(numbers, header + columns) == fuzzer.answers
     latin1 = header[:2] + b"\x08" + header[3:]
