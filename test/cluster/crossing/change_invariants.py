@@ -13,7 +13,7 @@ REDACTED_STAYS_REDACTED = """
         e.tenant IS NULL AND named::bigint > ALL (SELECT removed_offset FROM removed)
         OR to_jsonb(e) #>> string_to_array(substr(path, 2), '/') IS NOT NULL)"""
 
-# A snapshot lists the events whose email it was made from. One that stands for removed events stays.
+# A snapshot lists the events whose email it was made from. One of removed events stays.
 SNAPSHOTS_KEEP_NO_REDACTED_VALUE = """
     SELECT s.* FROM eventloom.snapshots s JOIN events e USING (tenant, stream)
     WHERE tenant = $1 AND s.state -> 'emails_of' ? e.event_id::text
