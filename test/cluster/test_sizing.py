@@ -37,7 +37,9 @@ def sizes(db, admin, tenant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_formulas_and_the_estimate_are_within_a_quarter(db, shape):
+def test_the_formulas_and_the_estimate_are_within_a_quarter(make_server, shape):
+    # The snapshot of an ANALYZE would keep replaced rows, which the formulas leave out.
+    db = make_server(autovacuum="off").create_database()
     tenant, per_append, per_stream, stream, append_id, tags, data, packed = SHAPES[shape]
     admin = db.create_role("eventloom_admin")
     db.execute("""SELECT eventloom.enable_multi_tenancy(), eventloom.create_tenant(%s),
