@@ -178,6 +178,15 @@ def test_a_compressed_segment(fuzzer, rounds, soak):
     assert fuzzer.outcomes["XX001"] > 0
 
 
+def test_any_server_reads_a_segment_of_pglz(fuzzer):
+    numbers, body, _ = fuzzer.segment()
+    columns = decompress(body, numbers[3])
+    literals = b"".join(b"\0" + columns[at:at + 8] for at in range(0, len(columns), 8))
+    body = bytes([PGLZ]) + body[1:HEADER] + literals
+    assert fuzzer.put_segment(numbers, body) == fuzzer.answers
+    assert fuzzer.put_segment(numbers, body[:-1]) == ["XX001"] * len(READS)
+
+
 def test_the_numbers_and_the_header_of_a_segment(fuzzer):
     numbers, body, _ = fuzzer.segment()
     for index, number in enumerate(numbers):

@@ -151,6 +151,28 @@ def test_a_hold_keeps_back_no_other_tenant_until_its_transaction_has_very_many(s
                 store.admin.execute(truncate, [tenant])
 
 
+@pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ"])
+def test_a_hold_locks_its_tenant_alone_after_a_savepoint_and_when_prepared(store, level):
+    hold = "SELECT decide_retention('a', 'retain', 'lawsuit')"
+    store.fill(20)
+    store.fill(20, "c")
+    store.admin.execute("SET lock_timeout = '100ms'")
+    lawyer = store.connect(store.admin_role, tenant="")
+    with lawyer.transaction(force_rollback=True):   # its lock on the store is not remembered
+        lawyer.execute("SELECT create_projection('late', 1, mode => 'external')")
+    lawyer.execute(f"""BEGIN ISOLATION LEVEL {level}; SAVEPOINT s; {hold}; ROLLBACK TO s; {hold};
+                       PREPARE TRANSACTION 'hold'""")
+    try:
+        assert value(store.admin, "SELECT truncate_stream('c', 's1', 3, 'old')") == 2
+        with raises_sqlstate("55P03"):
+            store.admin.execute("SELECT truncate_stream('a', 's1', 3, 'old')")
+    finally:
+        lawyer.execute("COMMIT PREPARED 'hold'")
+    with raises_sqlstate("LM009"):
+        store.admin.execute("SELECT truncate_stream('a', 's1', 3, 'old')")
+    assert len(store.offsets()) == 20
+
+
 @pytest.mark.parametrize("archived", [0, 40])
 def test_a_rebuild_waits_for_a_truncation_and_is_refused(store, rival):
     rival.execute("""CREATE TABLE seen (tenant text, n bigint); SELECT protect_table('seen');
