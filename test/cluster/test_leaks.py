@@ -104,8 +104,15 @@ VARYING = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.+]+|datetime\.datetime\(.*?\)\)|r
                      r"|[0-9a-f]{8}-[-0-9a-f]{27}|'checksum': '-?\d+'|\b\d{15,16}\b")
 
 
+def steady(value):
+    return VARYING.sub("...", repr(value)).replace("pg_catalog.", "")
+
+
 def answer(conn, query, values=None, prepare=False):
-    """All that the client is told. Nothing is kept. To prepare does the work of a commit first."""
+    """All that the client is told. Nothing is kept. To prepare does the work of a commit first.
+
+    Rows are sorted, since the order of most follows a plan, and so the statistics.
+    """
     told = []
 
     def handler(notice):
@@ -115,7 +122,7 @@ def answer(conn, query, values=None, prepare=False):
     try:
         conn.execute("BEGIN")
         cursor = conn.execute(query, values, prepare=False)
-        told.append(cursor.fetchall() if cursor.description else None)
+        told.append(sorted(cursor.fetchall(), key=steady) if cursor.description else None)
         if prepare:
             conn.execute("PREPARE TRANSACTION 'answer'")
             conn.execute("ROLLBACK PREPARED 'answer'")
@@ -123,7 +130,7 @@ def answer(conn, query, values=None, prepare=False):
         told.append((error.sqlstate, str(error)))
     conn.rollback()
     conn.remove_notice_handler(handler)
-    return VARYING.sub("...", repr(told)).replace("pg_catalog.", "")
+    return steady(told)
 
 
 def answers(db, conn, tenants, rounds):
@@ -201,6 +208,7 @@ def test_no_answer_depends_on_another_tenant(db, acme, scope, rounds):
 
     for change in (add_rival, work_for_rival, redact_rival, archive_rival, suspend_rival):
         change(db)
+        db.execute("VACUUM ANALYZE")
         found = differences(alone, answers(db, acme, tenants, rounds))
         assert not found, found
 
@@ -231,6 +239,7 @@ def test_no_answer_depends_on_another_tenants_past(db, acme, scope):
     tenants = ["acme", "rival", None]
     alone = answers(db, acme, tenants, 3)
     give_rival_a_past(db)
+    db.execute("VACUUM ANALYZE")
     found = differences(alone, answers(db, acme, tenants, 3))
     assert not found, found
 
@@ -342,6 +351,7 @@ def test_search_path_and_temporary_objects_change_nothing(db):
     tenants = ["acme", "acme", "resting", "fresh"]
     expected = answers(db, plain, tenants, rounds=8)
 
+    db.execute("VACUUM ANALYZE")    # as autovacuum may at any time
     misled.execute(DECOYS)
     misled.execute("SET search_path = pg_temp, public, pg_catalog")
     for decoyed in ("SELECT 1 = 1", "SELECT format('%s', 'x')", "SELECT now()"):

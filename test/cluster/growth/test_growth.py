@@ -1,7 +1,6 @@
 """No public routine or view costs more in a larger store than its job needs."""
 
 import re
-from contextlib import nullcontext
 
 import pytest
 
@@ -23,8 +22,11 @@ def measure_all(server, size, chosen, needs_new_session=lambda case: True):
     db = store.build(server, size)
     shared, costs = store.connect(db), {}
     for case in chosen:
-        with store.connect(db) if needs_new_session(case) else nullcontext(shared) as conn:
-            costs[case] = measure(conn, case)
+        if needs_new_session(case):
+            with store.connect(db) as conn:
+                costs[case] = measure(conn, case)
+        else:
+            costs[case] = measure(shared, case)._replace(memory=0)
     db.drop()
     return costs
 
@@ -56,11 +58,6 @@ def size(soak):
     return store.LONG if soak else store.SHORT
 
 
-@pytest.fixture(scope="module")
-def baseline(quiet, size):
-    return measure_all(quiet, size, cases.CASES)
-
-
 def test_every_public_routine_and_view_has_a_case(quiet):
     used = {word for case in cases.CASES
             for word in re.findall(r"\w+(?=\()|(?<=FROM )\w+", case.statement)}
@@ -70,12 +67,15 @@ def test_every_public_routine_and_view_has_a_case(quiet):
 
 
 @pytest.mark.parametrize("dimension", store.DIMENSIONS)
-def test_ten_times_the(dimension, quiet, size, baseline, soak, report):
-    """The short form spares the new session, and so the memory, of cases that do no more work."""
-    large = measure_all(quiet, size.times_ten(dimension), cases.CASES,
-                        lambda case: soak or dimension in case.linear)
+def test_ten_times_the(dimension, quiet, size, soak, report):
+    """The short form spares the new session, and so the memory, of cases that do no more work.
+    It does so at both sizes, because an older session has gone over to generic plans.
+    """
+    small, large = (measure_all(quiet, each, cases.CASES,
+                                lambda case: soak or dimension in case.linear)
+                    for each in (size, size.times_ten(dimension)))
     report(f"{len(large)} cases at {getattr(size, dimension)} and ten times that")
-    if found := faults(dimension, baseline, large):
+    if found := faults(dimension, small, large):
         pytest.fail("\n".join(found.values()), False)
 
 
