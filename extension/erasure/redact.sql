@@ -57,22 +57,19 @@ END
 $$;
 
 -- A snapshot that stands for removed events cannot be made again, so it stays. Nor can a query find what those had.
-CREATE OR REPLACE FUNCTION eventloom._kept_snapshots(tenant text, stream text) RETURNS jsonb
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT jsonb_build_object('kept_snapshots', jsonb_build_object('streams', count(DISTINCT s.stream), 'first', min(s.stream)))
-    FROM eventloom.removed_streams r JOIN eventloom.snapshots s USING (tenant, stream)
-    WHERE r.tenant = $1 AND r.stream = coalesce($2, r.stream) AND s.stream_version >= r.stream_version HAVING count(*) > 0
-$$;
-
--- For what a redaction has audited, here or behind the router.
-CREATE OR REPLACE FUNCTION eventloom._warn_of_kept_snapshots(detail jsonb) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION eventloom._warn_of_kept_snapshots(tenant text, stream text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
 DECLARE
-    streams bigint := (detail #>> '{kept_snapshots, streams}')::bigint;
+    streams bigint;
+    first text;
 BEGIN
+    SELECT count(DISTINCT s.stream), min(s.stream) INTO streams, first
+    FROM eventloom.removed_streams r JOIN eventloom.snapshots s ON (s.tenant, s.stream) = (r.tenant, r.stream)
+    WHERE r.tenant = tenant AND r.stream = coalesce(stream, r.stream) AND s.stream_version >= r.stream_version;
     IF streams > 0 THEN
         RAISE WARNING 'snapshots that stand for removed events are kept, and may have the values: those of stream "%"%',
-                      detail #>> '{kept_snapshots, first}', CASE WHEN streams > 1 THEN format(' and %s more', streams - 1) ELSE '' END
+                      first, CASE WHEN streams > 1 THEN format(' and %s more', streams - 1) ELSE '' END
             USING HINT = 'Save corrected ones over them, or erase the streams.';
     END IF;
 END
@@ -161,9 +158,9 @@ BEGIN
         PERFORM eventloom._append_redacted(tenant, jsonb_build_object('offsets', offsets, 'paths', paths));
         events := events + cardinality(offsets);
     END LOOP;
-    detail := jsonb_build_object('reason', reason, 'events', events, 'timers', timers, 'redaction', redaction)
-              || coalesce(CASE WHEN eventloom._has_past(tenant) THEN eventloom._kept_snapshots(tenant, stream) END, '{}');
-    PERFORM eventloom._warn_of_kept_snapshots(detail), eventloom._audit('redact_events', tenant, detail);
+    detail := jsonb_build_object('reason', reason, 'events', events, 'timers', timers, 'redaction', redaction);
+    PERFORM eventloom._warn_of_kept_snapshots(tenant, stream) WHERE eventloom._has_past(tenant);
+    PERFORM eventloom._audit('redact_events', tenant, detail);
     RETURN detail;
 END
 $$;

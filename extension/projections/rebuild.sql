@@ -43,7 +43,7 @@ BEGIN
                 HINT = 'Drop that one, or clear and replay both by hand, under eventloom.lock_projection().';
         END IF;
         tenant_column := (SELECT m.tenant_column FROM eventloom._manifest m
-                          WHERE m.relation = eventloom._protected_root(model::regclass));
+                          WHERE m.relation = (SELECT eventloom._protected_root(model::regclass)));
         IF tenant_column IS NULL AND EXISTS (SELECT FROM eventloom.store s WHERE s.multi_tenant) THEN
             RAISE object_not_in_prerequisite_state USING
                 MESSAGE = format('%s is not protected, so one tenant''s rows cannot be told from another''s', model),

@@ -12,14 +12,18 @@ CREATE OR REPLACE FUNCTION eventloom_router._administer(function name, VARIADIC 
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     placement eventloom_router.placements := eventloom_router._lock_placement(arguments[1]);
+    query text := format('SELECT eventloom.%I(%s)', function,
+                         (SELECT string_agg(quote_nullable(a), ', ' ORDER BY n) FROM unnest(arguments) WITH ORDINALITY list (a, n)));
+    audit text[] := ARRAY[eventloom_router._audit_command(function, placement.tenant)];
     named jsonb;
     answer text;
 BEGIN
     PERFORM eventloom_router._warn_irreversible(function);
-    SELECT q INTO answer FROM eventloom_router._query(placement.database,
-        format('SELECT eventloom.%I(%s)', function,
-               (SELECT string_agg(quote_nullable(a), ', ' ORDER BY n) FROM unnest(arguments) WITH ORDINALITY list (a, n))),
-        after => ARRAY[eventloom_router._audit_command(function, placement.tenant)]) q;
+    IF eventloom_router._has_archive(placement.database) THEN
+        answer := eventloom_router._query_aloud(placement.database, query, audit);
+    ELSE
+        SELECT q INTO answer FROM eventloom_router._query(placement.database, query, audit) q;
+    END IF;
 
     SELECT jsonb_object_agg(p.proargnames[n], CASE WHEN p.proargtypes[n - 1] = 'integer'::regtype THEN to_jsonb(arguments[n]::integer)
                                                    ELSE to_jsonb(arguments[n]) END) INTO named
@@ -90,10 +94,9 @@ DECLARE
     detail jsonb;
 BEGIN
     PERFORM eventloom_router._warn_irreversible('redact_events');
-    SELECT q::jsonb INTO detail FROM eventloom_router._query(placement.database,
+    detail := eventloom_router._query_aloud(placement.database,
         format('SELECT eventloom._redact_events(%L, %L, %L, %L, %L, %L)', tenant, query, paths, reason, stream, remove_tags),
-        after => ARRAY[eventloom_router._backup_check(), eventloom_router._audit_command('redact_events', tenant)]) q;
-    PERFORM eventloom._warn_of_kept_snapshots(detail);
+        after => ARRAY[eventloom_router._backup_check(), eventloom_router._audit_command('redact_events', tenant)])::jsonb;
     PERFORM eventloom._audit('redact_events', tenant, detail || jsonb_build_object('database', placement.database));
     IF EXISTS (SELECT FROM eventloom_router.old_copies c WHERE c.tenant = redact_events.tenant) THEN
         RAISE WARNING 'old copies of tenant "%" may still have the values', tenant
@@ -118,10 +121,10 @@ BEGIN
             HINT = 'Run ALTER EXTENSION eventloom UPDATE there.';
     END IF;
     PERFORM eventloom_router._warn_irreversible(function);
-    SELECT q INTO answer FROM eventloom_router._query(placement.database,
+    answer := eventloom_router._query_aloud(placement.database,
         format('SELECT eventloom.%I(tenant => %L, %s)', function, tenant,
                (SELECT string_agg(format('%I => %L', a.key, a.value), ', ') FROM jsonb_each_text(arguments) a)),
-        after => ARRAY[eventloom_router._audit_command(function, tenant)]) q;
+        after => ARRAY[eventloom_router._audit_command(function, tenant)]);
     PERFORM eventloom._audit(function, tenant, jsonb_strip_nulls(arguments) || jsonb_build_object('database', placement.database));
     RETURN answer;
 END
@@ -145,18 +148,8 @@ $$;
 COMMENT ON FUNCTION eventloom_router.set_expiry IS 'Runs eventloom.set_expiry for one tenant, in its database.';
 
 CREATE OR REPLACE FUNCTION eventloom_router.drop_expiry(stream_prefix text, tenant text) RETURNS boolean
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    dropped boolean := eventloom_router._maintain('drop_expiry', tenant, jsonb_build_object('stream_prefix', stream_prefix))::boolean;
-    heir text;
-BEGIN
-    SELECT q INTO heir FROM eventloom_router._query((eventloom_router._lock_placement(tenant)).database, format(
-        'SELECT (eventloom._rule_for(eventloom._rules_of(%L, ''expire''), %L)).stream_prefix', tenant, stream_prefix)) q;
-    IF dropped AND heir IS NOT NULL THEN
-        RAISE WARNING 'the streams that begin with "%" now follow the rule for "%"', stream_prefix, heir;
-    END IF;
-    RETURN dropped;
-END
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._maintain('drop_expiry', tenant, jsonb_build_object('stream_prefix', stream_prefix))::boolean
 $$;
 COMMENT ON FUNCTION eventloom_router.drop_expiry IS 'Runs eventloom.drop_expiry for one tenant, in its database.';
 

@@ -106,12 +106,21 @@ CREATE OR REPLACE FUNCTION eventloom_router._gather_decision(tenant text) RETURN
     SELECT eventloom_router._share_decision(tenant, ARRAY(SELECT c FROM eventloom_router._copies(tenant) c));
 $$;
 
+-- Waits for the holds that are being made. One that waits for a row could be overtaken by step after step of a deletion.
+-- This too is a step of its own: to keep the lock while waiting for the placement could deadlock.
+CREATE OR REPLACE FUNCTION eventloom_router._await_holds(tenant text) RETURNS void
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._require_own_transaction();
+    SELECT eventloom._lock_removals(eventloom._check_name(tenant, 'tenant', 128), removing => true);
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom_router.decide_retention(tenant text, decision text, reason text, hold_until timestamptz DEFAULT NULL)
     RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     copies eventloom_router._copy[];
 BEGIN
+    PERFORM eventloom._lock_removals(eventloom._check_name(tenant, 'tenant', 128), removing => false);
     PERFORM eventloom_router._lock_placement(tenant, '{provisioning, placed, deleting}');
     PERFORM eventloom.decide_retention(tenant, decision, reason, hold_until), eventloom_router._warn_irreversible('decide_retention');
     copies := ARRAY(SELECT c FROM eventloom_router._copies(tenant) c);

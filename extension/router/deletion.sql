@@ -78,10 +78,14 @@ BEGIN
     COMMIT;
     PERFORM eventloom_router._gather_decision(tenant);
     COMMIT;
-    PERFORM eventloom_router._begin_deletion(tenant);
+    PERFORM eventloom_router._await_holds(tenant);
     COMMIT;
-    WHILE eventloom_router._deletion_step(tenant) LOOP
+    PERFORM eventloom_router._begin_deletion(tenant);
+    LOOP
         COMMIT;
+        PERFORM eventloom_router._await_holds(tenant);
+        COMMIT;
+        EXIT WHEN NOT eventloom_router._deletion_step(tenant);
     END LOOP;
 END
 $$;

@@ -18,6 +18,6 @@ SELECT eventloom._set_privileges('eventloom_router', pg_catalog.jsonb_build_obje
     -- What the views and the procedures call.
     || '{
         _reserve_tenant, _finish_tenant, _begin_move, _move_step, _take_refusal, _planned_moves, _discard_step, _begin_deletion,
-        _deletion_step, _gather_decision, _begin_drain, _drain_step, _database_status, _move_status
+        _deletion_step, _gather_decision, _await_holds, _begin_drain, _drain_step, _database_status, _move_status
     }'
 ));

@@ -121,9 +121,11 @@ CREATE OR REPLACE PROCEDURE eventloom_router.delete_old_copies(tenant text)
 BEGIN
     COMMIT;
     PERFORM eventloom_router._gather_decision(tenant);
-    COMMIT;
-    WHILE eventloom_router._discard_step(tenant) LOOP
+    LOOP
         COMMIT;
+        PERFORM eventloom_router._await_holds(tenant);
+        COMMIT;
+        EXIT WHEN NOT eventloom_router._discard_step(tenant);
     END LOOP;
 END
 $$;

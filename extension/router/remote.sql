@@ -154,6 +154,24 @@ CREATE OR REPLACE FUNCTION eventloom_router._query(database text, query text, af
     SELECT * FROM eventloom_router._query_database(database, false, after, query)
 $$;
 
+-- RAISE takes no NULL for a detail or a hint.
+CREATE OR REPLACE FUNCTION eventloom_router._warn(code text, message text, detail text, hint text) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_warn';
+
+-- As _query for one value, and repeats the database's warnings once it has committed. 0.1.0's schema cannot tell them.
+CREATE OR REPLACE FUNCTION eventloom_router._query_aloud(database text, query text, after text[]) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    told jsonb;
+BEGIN
+    FOR told IN SELECT q::jsonb FROM eventloom_router._query(database, format('SELECT to_jsonb(w) FROM eventloom._with_warnings(%L) w', query), after) q
+    LOOP
+        PERFORM eventloom_router._warn(told ->> 'code', told ->> 'message', told ->> 'detail', told ->> 'hint') WHERE told -> 'code' <> 'null';
+    END LOOP;
+    RETURN told ->> 'answer';
+END
+$$;
+
 -- Whether events can leave eventloom.events in a database. In 0.1.0's schema they cannot.
 CREATE OR REPLACE FUNCTION eventloom_router._has_archive(database text) RETURNS boolean
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

@@ -1,7 +1,6 @@
 /*
  * past.c
- *		What has left eventloom.events in one tenant: archived events, and the record of removed
- *ones.
+ *		What has left eventloom.events in one tenant: the archive, and the record of removals.
  *
  * One transaction takes events out of the table and puts them here, so a snapshot
  * sees each in exactly one place.

@@ -5,6 +5,11 @@
 CREATE OR REPLACE FUNCTION eventloom._router_protocols() RETURNS int4range
     LANGUAGE sql IMMUTABLE RETURN int4range(1, 2, '[]');
 
+-- Runs a query of one value with the caller's rights. dblink passes on no warnings, so each is a row, before the answer's.
+CREATE OR REPLACE FUNCTION eventloom._with_warnings(query text)
+    RETURNS TABLE (answer text, code text, message text, detail text, hint text)
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_with_warnings';
+
 -- Line endings and a closing semicolon do not make it another migration.
 CREATE OR REPLACE FUNCTION eventloom._migration_digest(statements text) RETURNS bytea
     LANGUAGE sql STABLE STRICT

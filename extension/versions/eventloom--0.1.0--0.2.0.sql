@@ -3102,7 +3102,7 @@ BEGIN
                 HINT = 'Drop that one, or clear and replay both by hand, under eventloom.lock_projection().';
         END IF;
         tenant_column := (SELECT m.tenant_column FROM eventloom._manifest m
-                          WHERE m.relation = eventloom._protected_root(model::regclass));
+                          WHERE m.relation = (SELECT eventloom._protected_root(model::regclass)));
         IF tenant_column IS NULL AND EXISTS (SELECT FROM eventloom.store s WHERE s.multi_tenant) THEN
             RAISE object_not_in_prerequisite_state USING
                 MESSAGE = format('%s is not protected, so one tenant''s rows cannot be told from another''s', model),
@@ -4178,22 +4178,19 @@ END
 $$;
 
 -- A snapshot that stands for removed events cannot be made again, so it stays. Nor can a query find what those had.
-CREATE OR REPLACE FUNCTION eventloom._kept_snapshots(tenant text, stream text) RETURNS jsonb
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT jsonb_build_object('kept_snapshots', jsonb_build_object('streams', count(DISTINCT s.stream), 'first', min(s.stream)))
-    FROM eventloom.removed_streams r JOIN eventloom.snapshots s USING (tenant, stream)
-    WHERE r.tenant = $1 AND r.stream = coalesce($2, r.stream) AND s.stream_version >= r.stream_version HAVING count(*) > 0
-$$;
-
--- For what a redaction has audited, here or behind the router.
-CREATE OR REPLACE FUNCTION eventloom._warn_of_kept_snapshots(detail jsonb) RETURNS void
-    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION eventloom._warn_of_kept_snapshots(tenant text, stream text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
 DECLARE
-    streams bigint := (detail #>> '{kept_snapshots, streams}')::bigint;
+    streams bigint;
+    first text;
 BEGIN
+    SELECT count(DISTINCT s.stream), min(s.stream) INTO streams, first
+    FROM eventloom.removed_streams r JOIN eventloom.snapshots s ON (s.tenant, s.stream) = (r.tenant, r.stream)
+    WHERE r.tenant = tenant AND r.stream = coalesce(stream, r.stream) AND s.stream_version >= r.stream_version;
     IF streams > 0 THEN
         RAISE WARNING 'snapshots that stand for removed events are kept, and may have the values: those of stream "%"%',
-                      detail #>> '{kept_snapshots, first}', CASE WHEN streams > 1 THEN format(' and %s more', streams - 1) ELSE '' END
+                      first, CASE WHEN streams > 1 THEN format(' and %s more', streams - 1) ELSE '' END
             USING HINT = 'Save corrected ones over them, or erase the streams.';
     END IF;
 END
@@ -4282,9 +4279,9 @@ BEGIN
         PERFORM eventloom._append_redacted(tenant, jsonb_build_object('offsets', offsets, 'paths', paths));
         events := events + cardinality(offsets);
     END LOOP;
-    detail := jsonb_build_object('reason', reason, 'events', events, 'timers', timers, 'redaction', redaction)
-              || coalesce(CASE WHEN eventloom._has_past(tenant) THEN eventloom._kept_snapshots(tenant, stream) END, '{}');
-    PERFORM eventloom._warn_of_kept_snapshots(detail), eventloom._audit('redact_events', tenant, detail);
+    detail := jsonb_build_object('reason', reason, 'events', events, 'timers', timers, 'redaction', redaction);
+    PERFORM eventloom._warn_of_kept_snapshots(tenant, stream) WHERE eventloom._has_past(tenant);
+    PERFORM eventloom._audit('redact_events', tenant, detail);
     RETURN detail;
 END
 $$;
@@ -7353,6 +7350,11 @@ COMMENT ON PROCEDURE eventloom.restore_tenant IS
 -- 0.1.0 lacks the function and serves 1. Add a number when routers start to need something new.
 CREATE OR REPLACE FUNCTION eventloom._router_protocols() RETURNS int4range
     LANGUAGE sql IMMUTABLE RETURN int4range(1, 2, '[]');
+
+-- Runs a query of one value with the caller's rights. dblink passes on no warnings, so each is a row, before the answer's.
+CREATE OR REPLACE FUNCTION eventloom._with_warnings(query text)
+    RETURNS TABLE (answer text, code text, message text, detail text, hint text)
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'eventloom_with_warnings';
 
 -- Line endings and a closing semicolon do not make it another migration.
 CREATE OR REPLACE FUNCTION eventloom._migration_digest(statements text) RETURNS bytea

@@ -333,6 +333,24 @@ CREATE OR REPLACE FUNCTION eventloom_router._query(database text, query text, af
     SELECT * FROM eventloom_router._query_database(database, false, after, query)
 $$;
 
+-- RAISE takes no NULL for a detail or a hint.
+CREATE OR REPLACE FUNCTION eventloom_router._warn(code text, message text, detail text, hint text) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'eventloom_warn';
+
+-- As _query for one value, and repeats the database's warnings once it has committed. 0.1.0's schema cannot tell them.
+CREATE OR REPLACE FUNCTION eventloom_router._query_aloud(database text, query text, after text[]) RETURNS text
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    told jsonb;
+BEGIN
+    FOR told IN SELECT q::jsonb FROM eventloom_router._query(database, format('SELECT to_jsonb(w) FROM eventloom._with_warnings(%L) w', query), after) q
+    LOOP
+        PERFORM eventloom_router._warn(told ->> 'code', told ->> 'message', told ->> 'detail', told ->> 'hint') WHERE told -> 'code' <> 'null';
+    END LOOP;
+    RETURN told ->> 'answer';
+END
+$$;
+
 -- Whether events can leave eventloom.events in a database. In 0.1.0's schema they cannot.
 CREATE OR REPLACE FUNCTION eventloom_router._has_archive(database text) RETURNS boolean
     LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -1504,12 +1522,21 @@ CREATE OR REPLACE FUNCTION eventloom_router._gather_decision(tenant text) RETURN
     SELECT eventloom_router._share_decision(tenant, ARRAY(SELECT c FROM eventloom_router._copies(tenant) c));
 $$;
 
+-- Waits for the holds that are being made. One that waits for a row could be overtaken by step after step of a deletion.
+-- This too is a step of its own: to keep the lock while waiting for the placement could deadlock.
+CREATE OR REPLACE FUNCTION eventloom_router._await_holds(tenant text) RETURNS void
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._require_own_transaction();
+    SELECT eventloom._lock_removals(eventloom._check_name(tenant, 'tenant', 128), removing => true);
+$$;
+
 CREATE OR REPLACE FUNCTION eventloom_router.decide_retention(tenant text, decision text, reason text, hold_until timestamptz DEFAULT NULL)
     RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     copies eventloom_router._copy[];
 BEGIN
+    PERFORM eventloom._lock_removals(eventloom._check_name(tenant, 'tenant', 128), removing => false);
     PERFORM eventloom_router._lock_placement(tenant, '{provisioning, placed, deleting}');
     PERFORM eventloom.decide_retention(tenant, decision, reason, hold_until), eventloom_router._warn_irreversible('decide_retention');
     copies := ARRAY(SELECT c FROM eventloom_router._copies(tenant) c);
@@ -2635,14 +2662,18 @@ CREATE OR REPLACE FUNCTION eventloom_router._administer(function name, VARIADIC 
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     placement eventloom_router.placements := eventloom_router._lock_placement(arguments[1]);
+    query text := format('SELECT eventloom.%I(%s)', function,
+                         (SELECT string_agg(quote_nullable(a), ', ' ORDER BY n) FROM unnest(arguments) WITH ORDINALITY list (a, n)));
+    audit text[] := ARRAY[eventloom_router._audit_command(function, placement.tenant)];
     named jsonb;
     answer text;
 BEGIN
     PERFORM eventloom_router._warn_irreversible(function);
-    SELECT q INTO answer FROM eventloom_router._query(placement.database,
-        format('SELECT eventloom.%I(%s)', function,
-               (SELECT string_agg(quote_nullable(a), ', ' ORDER BY n) FROM unnest(arguments) WITH ORDINALITY list (a, n))),
-        after => ARRAY[eventloom_router._audit_command(function, placement.tenant)]) q;
+    IF eventloom_router._has_archive(placement.database) THEN
+        answer := eventloom_router._query_aloud(placement.database, query, audit);
+    ELSE
+        SELECT q INTO answer FROM eventloom_router._query(placement.database, query, audit) q;
+    END IF;
 
     SELECT jsonb_object_agg(p.proargnames[n], CASE WHEN p.proargtypes[n - 1] = 'integer'::regtype THEN to_jsonb(arguments[n]::integer)
                                                    ELSE to_jsonb(arguments[n]) END) INTO named
@@ -2713,10 +2744,9 @@ DECLARE
     detail jsonb;
 BEGIN
     PERFORM eventloom_router._warn_irreversible('redact_events');
-    SELECT q::jsonb INTO detail FROM eventloom_router._query(placement.database,
+    detail := eventloom_router._query_aloud(placement.database,
         format('SELECT eventloom._redact_events(%L, %L, %L, %L, %L, %L)', tenant, query, paths, reason, stream, remove_tags),
-        after => ARRAY[eventloom_router._backup_check(), eventloom_router._audit_command('redact_events', tenant)]) q;
-    PERFORM eventloom._warn_of_kept_snapshots(detail);
+        after => ARRAY[eventloom_router._backup_check(), eventloom_router._audit_command('redact_events', tenant)])::jsonb;
     PERFORM eventloom._audit('redact_events', tenant, detail || jsonb_build_object('database', placement.database));
     IF EXISTS (SELECT FROM eventloom_router.old_copies c WHERE c.tenant = redact_events.tenant) THEN
         RAISE WARNING 'old copies of tenant "%" may still have the values', tenant
@@ -2741,10 +2771,10 @@ BEGIN
             HINT = 'Run ALTER EXTENSION eventloom UPDATE there.';
     END IF;
     PERFORM eventloom_router._warn_irreversible(function);
-    SELECT q INTO answer FROM eventloom_router._query(placement.database,
+    answer := eventloom_router._query_aloud(placement.database,
         format('SELECT eventloom.%I(tenant => %L, %s)', function, tenant,
                (SELECT string_agg(format('%I => %L', a.key, a.value), ', ') FROM jsonb_each_text(arguments) a)),
-        after => ARRAY[eventloom_router._audit_command(function, tenant)]) q;
+        after => ARRAY[eventloom_router._audit_command(function, tenant)]);
     PERFORM eventloom._audit(function, tenant, jsonb_strip_nulls(arguments) || jsonb_build_object('database', placement.database));
     RETURN answer;
 END
@@ -2768,18 +2798,8 @@ $$;
 COMMENT ON FUNCTION eventloom_router.set_expiry IS 'Runs eventloom.set_expiry for one tenant, in its database.';
 
 CREATE OR REPLACE FUNCTION eventloom_router.drop_expiry(stream_prefix text, tenant text) RETURNS boolean
-    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    dropped boolean := eventloom_router._maintain('drop_expiry', tenant, jsonb_build_object('stream_prefix', stream_prefix))::boolean;
-    heir text;
-BEGIN
-    SELECT q INTO heir FROM eventloom_router._query((eventloom_router._lock_placement(tenant)).database, format(
-        'SELECT (eventloom._rule_for(eventloom._rules_of(%L, ''expire''), %L)).stream_prefix', tenant, stream_prefix)) q;
-    IF dropped AND heir IS NOT NULL THEN
-        RAISE WARNING 'the streams that begin with "%" now follow the rule for "%"', stream_prefix, heir;
-    END IF;
-    RETURN dropped;
-END
+    LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT eventloom_router._maintain('drop_expiry', tenant, jsonb_build_object('stream_prefix', stream_prefix))::boolean
 $$;
 COMMENT ON FUNCTION eventloom_router.drop_expiry IS 'Runs eventloom.drop_expiry for one tenant, in its database.';
 
@@ -3101,9 +3121,11 @@ CREATE OR REPLACE PROCEDURE eventloom_router.delete_old_copies(tenant text)
 BEGIN
     COMMIT;
     PERFORM eventloom_router._gather_decision(tenant);
-    COMMIT;
-    WHILE eventloom_router._discard_step(tenant) LOOP
+    LOOP
         COMMIT;
+        PERFORM eventloom_router._await_holds(tenant);
+        COMMIT;
+        EXIT WHEN NOT eventloom_router._discard_step(tenant);
     END LOOP;
 END
 $$;
@@ -3189,10 +3211,14 @@ BEGIN
     COMMIT;
     PERFORM eventloom_router._gather_decision(tenant);
     COMMIT;
-    PERFORM eventloom_router._begin_deletion(tenant);
+    PERFORM eventloom_router._await_holds(tenant);
     COMMIT;
-    WHILE eventloom_router._deletion_step(tenant) LOOP
+    PERFORM eventloom_router._begin_deletion(tenant);
+    LOOP
         COMMIT;
+        PERFORM eventloom_router._await_holds(tenant);
+        COMMIT;
+        EXIT WHEN NOT eventloom_router._deletion_step(tenant);
     END LOOP;
 END
 $$;
@@ -4373,6 +4399,6 @@ SELECT eventloom._set_privileges('eventloom_router', pg_catalog.jsonb_build_obje
     -- What the views and the procedures call.
     || '{
         _reserve_tenant, _finish_tenant, _begin_move, _move_step, _take_refusal, _planned_moves, _discard_step, _begin_deletion,
-        _deletion_step, _gather_decision, _begin_drain, _drain_step, _database_status, _move_status
+        _deletion_step, _gather_decision, _await_holds, _begin_drain, _drain_step, _database_status, _move_status
     }'
 ));

@@ -70,7 +70,7 @@ class Shop:
     def query(self, tenant, query):
         with self.begin(tenant) as conn:
             cursor = conn.execute(query)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description is not None else []
 
     def add(self, tenant, cart, command_id, sku):
         """The answer to a request, after the SQLSTATEs for which it was tried again."""

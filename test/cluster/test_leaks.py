@@ -122,7 +122,7 @@ def answer(conn, query, values=None, prepare=False):
     try:
         conn.execute("BEGIN")
         cursor = conn.execute(query, values, prepare=False)
-        told.append(sorted(cursor.fetchall(), key=steady) if cursor.description else None)
+        told.append(None if cursor.description is None else sorted(cursor, key=steady))
         if prepare:
             conn.execute("PREPARE TRANSACTION 'answer'")
             conn.execute("ROLLBACK PREPARED 'answer'")

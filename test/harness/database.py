@@ -42,7 +42,7 @@ class Database:
         """Run a query on a connection of its own and return its rows, if any."""
         with self.server.connect(self.name, user) as conn:
             cursor = conn.execute(query, arguments)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description is not None else []
 
     def value(self, query: str, arguments: Sequence[Any] | None = None,
               user: str = SUPERUSER) -> Any:

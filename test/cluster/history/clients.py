@@ -60,7 +60,7 @@ class Client:
         if self.conn is None:
             self.connect()
         cursor = self.conn.execute(query, arguments or None)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []
 
     def events(self, source, *arguments):
         return [Event(*row) for row in self.execute(f"SELECT {COLUMNS} FROM {source}", *arguments)]

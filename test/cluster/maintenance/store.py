@@ -36,7 +36,7 @@ def in_thread(function, *arguments):
 
 def rows(conn, query, arguments=None):
     cursor = conn.execute(query, arguments)
-    return cursor.fetchall() if cursor.description else []
+    return cursor.fetchall() if cursor.description is not None else []
 
 
 def column(conn, query, arguments=None):

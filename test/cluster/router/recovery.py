@@ -24,7 +24,7 @@ def call(fleet, statement):
     verb, _, rest = statement.partition(" ")
     cursor = fleet.admin.execute(f"CALL eventloom_router.{rest}" if verb == "CALL"
                                  else f"SELECT * FROM eventloom_router.{statement}")
-    return cursor.fetchall() if cursor.description else []
+    return cursor.fetchall() if cursor.description is not None else []
 
 
 def populate(fleet):

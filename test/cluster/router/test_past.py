@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from backup.shop import warnings_of
 from harness import raises_sqlstate
 
 from .calls import append, exported, head, state
@@ -196,14 +195,3 @@ def test_a_routed_restore(fleet, shards, deleted):
     if deleted:
         call(fleet, "activate_tenant('acme')")
     assert (offsets(fleet), reconcile(fleet)) == (list(range(11, 101)), set())
-
-
-def test_the_router_warns_of_a_kept_snapshot_and_of_a_rule_that_takes_over(fleet, shards):
-    fleet.client("acme").execute("SELECT eventloom_router.save_snapshot('filled-1', 50, '{}')")
-    call(fleet, "truncate_stream('acme', 'filled-1', 51, 'old')")
-    call(fleet, "set_expiry('f', '1 day', tenant => 'acme')")
-    call(fleet, "set_expiry('filled', '9 years', tenant => 'acme')")
-    warnings = warnings_of(fleet.admin)
-    call(fleet, "redact_events('acme', NULL, '{/data}', 'asked', 'filled-1')")
-    call(fleet, "drop_expiry('filled', 'acme')")
-    assert 'stream "filled-1"' in warnings[0] and 'the rule for "f"' in warnings[1]

@@ -194,7 +194,7 @@ def run(db, statements, arguments=None, user="postgres"):
     """Runs statements where no wire is on the path, and returns their rows, if any."""
     with db.connect(user, options=UNEXPOSED) as conn:
         cursor = conn.execute(statements, arguments)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []
 
 
 def plant_names(db, planter, schema):
