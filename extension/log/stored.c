@@ -1,7 +1,6 @@
 /*
  * stored.c
- *		SQL: events as they are stored, in the table or in the archive, for our own queries and
- *views.
+ *		SQL: events as they are stored, in the table or the archive, for our own queries.
  */
 #include "postgres.h"
 

@@ -4,8 +4,8 @@
  *
  * It cannot look into a database, so it sends a worker, which leaves again if
  * there is nothing for it: when it first sees the database, when a commit there
- * asks for runners, when its last worker said, and at long intervals. If more databases are due
- *than there may be workers, they take turns.
+ * asks for runners, when its last worker said, and at long intervals. If more
+ * databases are due than there may be workers, they take turns.
  */
 #include "postgres.h"
 

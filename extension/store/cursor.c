@@ -168,25 +168,36 @@ cursor_is_serializable(const Cursor *cursor)
 	return IsolationIsSerializable() && IsMVCCSnapshot(cursor->snapshot);
 }
 
-LastEntry
+OneEntry
 cursor_last_entry(Cursor *cursor)
 {
 	CHECK_FOR_INTERRUPTS();
 
 	/* A serializable read needs the predicate locks that only a scan takes. */
 	if (cursor_is_serializable(cursor))
-		return LAST_ENTRY_UNSURE;
-	return last_entry_find(cursor->table, cursor->index, cursor->keys, cursor->name_count,
+		return ENTRY_UNSURE;
+	return one_entry_last(cursor->table, cursor->index, cursor->keys, cursor->name_count,
 						   cursor->snapshot, cursor->row);
 }
 
 bool
 cursor_last(Cursor *cursor)
 {
-	LastEntry result = cursor_last_entry(cursor);
+	OneEntry result = cursor_last_entry(cursor);
 
-	return result == LAST_ENTRY_UNSURE ? cursor_next(cursor, BackwardScanDirection)
-									   : result == LAST_ENTRY_FOUND;
+	return result == ENTRY_UNSURE ? cursor_next(cursor, BackwardScanDirection)
+									   : result == ENTRY_FOUND;
+}
+
+bool
+cursor_first(Cursor *cursor)
+{
+	OneEntry result = ENTRY_UNSURE;
+
+	CHECK_FOR_INTERRUPTS();
+	if (!cursor_is_serializable(cursor))
+		result = one_entry_first(cursor->table, cursor->index, cursor->keys, cursor->key_count, cursor->snapshot, cursor->row);
+	return result == ENTRY_UNSURE ? cursor_next(cursor, ForwardScanDirection) : result == ENTRY_FOUND;
 }
 
 Datum

@@ -12,7 +12,7 @@
 #include "executor/tuptable.h"
 
 #include "store/catalog.h"
-#include "store/last_entry.h"
+#include "store/one_entry.h"
 
 #define MAX_CURSOR_KEYS 4
 
@@ -73,7 +73,10 @@ extern int64 cursor_entry_number(const Cursor *cursor);
 extern bool cursor_last(Cursor *cursor);
 
 /* Only the fast part of that. */
-extern LastEntry cursor_last_entry(Cursor *cursor);
+extern OneEntry cursor_last_entry(Cursor *cursor);
+
+/* As cursor_last, but for the first row, where the last condition is >= on bytes. */
+extern bool cursor_first(Cursor *cursor);
 
 /* Whether its reads take predicate locks. */
 extern bool cursor_is_serializable(const Cursor *cursor);

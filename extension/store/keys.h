@@ -53,8 +53,7 @@ typedef struct KeyChange
 	int step; /* 1 adds it and -1 removes it; one of each cancel */
 } KeyChange;
 
-/* Sorts the changes, and gives the rows to write for them as two bytea[]. NULL entries delete one.
- */
+/* Sorts the changes, and gives the rows to write as two bytea[]. NULL entries delete a row. */
 extern void keys_change(Cursor *cursor, const text *tenant, KeyChange *changes, int count,
 						Datum *bounds, Datum *entries);
 

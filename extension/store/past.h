@@ -1,7 +1,6 @@
 /*
  * past.h
- *		What has left eventloom.events in one tenant: archived events, and the record of removed
- *ones.
+ *		What has left eventloom.events in one tenant: the archive, and the record of removals.
  *
  * Only event_reader.c and the writer of segments use it. An event that is returned is
  * valid until the next call that returns one.

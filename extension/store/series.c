@@ -361,14 +361,14 @@ go_to_end(Cursor *cursor, int column, Memo *end)
 bool
 series_last(Cursor *cursor, int column)
 {
-	LastEntry result;
+	OneEntry result;
 	Memo end;
 
 	if (find_end_by_memo(cursor, column, &end))
 		return go_to_end(cursor, column, &end);
 	result = cursor_last_entry(cursor);
-	if (result != LAST_ENTRY_UNSURE)
-		return result == LAST_ENTRY_FOUND;
+	if (result != ENTRY_UNSURE)
+		return result == ENTRY_FOUND;
 
 	cursor_between(cursor, column, floor_of(cursor) + 1, SERIES_UNBOUNDED);
 	cursor->visits_dead = true;

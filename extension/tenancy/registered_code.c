@@ -1,7 +1,6 @@
 /*
  * registered_code.c
- *		How the name and the search_path of a user's function are kept, for run_as.c to run it
- *later.
+ *		How the name and the search_path of a user's function are kept, for run_as.c.
  */
 #include "postgres.h"
 

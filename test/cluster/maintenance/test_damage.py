@@ -97,10 +97,15 @@ def test_each_row_of_keys(store, change):
                 assert all('tenant "a"' in error and bound.hex() in error for error in errors)
 
 
-def test_a_retry_without_any_keys_is_not_stored_again(store):
+@pytest.mark.parametrize("vacuumed", [False, True])
+def test_a_retry_without_any_keys_is_not_stored_again(store, vacuumed):
+    """Once vacuumed, the index leads straight to the keys of the next tenant."""
     store.writer.execute(APPEND, ["s", "once"])
     store.archive()
-    store.db.execute(f"DELETE FROM {KEYS}")
+    store.admin.execute("CALL archive_log('b', 20)")
+    store.db.execute(f"DELETE FROM {KEYS} WHERE tenant = 'a'")
+    if vacuumed:
+        store.db.execute(f"VACUUM FULL {KEYS}")
     with raises_sqlstate("XX001", 'keys of tenant "a"'):
         store.writer.execute(APPEND, ["s", "once"])
     store.writer.execute(APPEND, ["s", None])
