@@ -177,7 +177,7 @@ cursor_last_entry(Cursor *cursor)
 	if (cursor_is_serializable(cursor))
 		return ENTRY_UNSURE;
 	return one_entry_last(cursor->table, cursor->index, cursor->keys, cursor->name_count,
-						   cursor->snapshot, cursor->row);
+						  cursor->snapshot, cursor->row);
 }
 
 bool
@@ -186,7 +186,7 @@ cursor_last(Cursor *cursor)
 	OneEntry result = cursor_last_entry(cursor);
 
 	return result == ENTRY_UNSURE ? cursor_next(cursor, BackwardScanDirection)
-									   : result == ENTRY_FOUND;
+								  : result == ENTRY_FOUND;
 }
 
 bool
@@ -196,8 +196,10 @@ cursor_first(Cursor *cursor)
 
 	CHECK_FOR_INTERRUPTS();
 	if (!cursor_is_serializable(cursor))
-		result = one_entry_first(cursor->table, cursor->index, cursor->keys, cursor->key_count, cursor->snapshot, cursor->row);
-	return result == ENTRY_UNSURE ? cursor_next(cursor, ForwardScanDirection) : result == ENTRY_FOUND;
+		result = one_entry_first(cursor->table, cursor->index, cursor->keys, cursor->key_count,
+								 cursor->snapshot, cursor->row);
+	return result == ENTRY_UNSURE ? cursor_next(cursor, ForwardScanDirection)
+								  : result == ENTRY_FOUND;
 }
 
 Datum

@@ -240,7 +240,8 @@ load_row(KeyWalk *walk, StrategyNumber test, const KeyEntry *bound)
 	cursor_restart(cursor);
 	cursor_where_name(cursor, KEYS_TENANT, BTEqualStrategyNumber, walk->tenant);
 	cursor_where_bytes(cursor, KEYS_BOUND, test, key);
-	found = test == BTGreaterEqualStrategyNumber ? cursor_first(cursor) : cursor_next(cursor, ForwardScanDirection);
+	found = test == BTGreaterEqualStrategyNumber ? cursor_first(cursor)
+												 : cursor_next(cursor, ForwardScanDirection);
 	pfree(key);
 	if (!found)
 		return false;

@@ -36,7 +36,8 @@ compare_names(PG_FUNCTION_ARGS)
 
 /* A search for the first entry that begins with the keys or, if `beyond`, that follows those. */
 static void
-build_search(BTScanInsert search, Relation index, const ScanKeyData *keys, int key_count, bool beyond)
+build_search(BTScanInsert search, Relation index, const ScanKeyData *keys, int key_count,
+			 bool beyond)
 {
 	memset(search, 0, offsetof(BTScanInsertData, scankeys) + key_count * sizeof(ScanKeyData));
 	_bt_metaversion(index, &search->heapkeyspace, &search->allequalimage);
@@ -131,7 +132,8 @@ find(Relation table, Relation index, BTScanInsert search, Snapshot snapshot, Tup
 }
 
 OneEntry
-one_entry_last(Relation table, Relation index, const ScanKeyData *keys, int key_count, Snapshot snapshot, TupleTableSlot *row)
+one_entry_last(Relation table, Relation index, const ScanKeyData *keys, int key_count,
+			   Snapshot snapshot, TupleTableSlot *row)
 {
 	BTScanInsertData search;
 
@@ -140,7 +142,8 @@ one_entry_last(Relation table, Relation index, const ScanKeyData *keys, int key_
 }
 
 OneEntry
-one_entry_first(Relation table, Relation index, const ScanKeyData *keys, int key_count, Snapshot snapshot, TupleTableSlot *row)
+one_entry_first(Relation table, Relation index, const ScanKeyData *keys, int key_count,
+				Snapshot snapshot, TupleTableSlot *row)
 {
 	BTScanInsertData search;
 

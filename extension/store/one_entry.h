@@ -19,9 +19,10 @@ typedef enum OneEntry
 
 /* The last row that has these names: the keys' arguments, for the index's leading columns. */
 extern OneEntry one_entry_last(Relation table, Relation index, const ScanKeyData *keys,
-								 int key_count, Snapshot snapshot, TupleTableSlot *row);
+							   int key_count, Snapshot snapshot, TupleTableSlot *row);
 
 /* The first row that has all the keys but the last, and there a value not below it. */
-extern OneEntry one_entry_first(Relation table, Relation index, const ScanKeyData *keys, int key_count, Snapshot snapshot, TupleTableSlot *row);
+extern OneEntry one_entry_first(Relation table, Relation index, const ScanKeyData *keys,
+								int key_count, Snapshot snapshot, TupleTableSlot *row);
 
 #endif
