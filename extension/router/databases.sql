@@ -82,6 +82,8 @@ DECLARE
     result eventloom_router.migration_results;
     is_template boolean;
 BEGIN
+    -- This keeps reconcile() away.
+    PERFORM FROM eventloom_router.databases d WHERE d.database = database FOR NO KEY UPDATE;
     -- A migration that comes meanwhile must not pass this database by.
     LOCK eventloom_router.migrations IN SHARE MODE;
     SELECT d.*, eventloom_router._service_role(d.server) AS role INTO target FROM eventloom_router.databases d WHERE d.database = database;

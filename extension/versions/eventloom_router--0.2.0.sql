@@ -535,6 +535,8 @@ DECLARE
     result eventloom_router.migration_results;
     is_template boolean;
 BEGIN
+    -- This keeps reconcile() away.
+    PERFORM FROM eventloom_router.databases d WHERE d.database = database FOR NO KEY UPDATE;
     -- A migration that comes meanwhile must not pass this database by.
     LOCK eventloom_router.migrations IN SHARE MODE;
     SELECT d.*, eventloom_router._service_role(d.server) AS role INTO target FROM eventloom_router.databases d WHERE d.database = database;
@@ -3309,10 +3311,7 @@ BEGIN
             finding.detail := finding.detail || ' has its rights to connect again';
         END IF;
 
-        -- A row that is locked is being prepared.
-        UPDATE eventloom_router.databases d SET prepared = true
-        WHERE d.database = (SELECT u.database FROM eventloom_router.databases u
-                            WHERE u.database = place.database AND place.prepared AND NOT u.prepared FOR NO KEY UPDATE SKIP LOCKED);
+        UPDATE eventloom_router.databases d SET prepared = true WHERE d.database = place.database AND place.prepared AND NOT d.prepared;
         IF FOUND THEN
             PERFORM eventloom_router._define_cluster(place.database);
             finding.outcome := coalesce(finding.outcome, 'changed');
@@ -3364,6 +3363,7 @@ CREATE OR REPLACE FUNCTION eventloom_router.reconcile(adopt text[] DEFAULT '{}')
 DECLARE
     places eventloom_router._server_database[];
     findings eventloom_router.finding[];
+    settled text[];
     answering text[];
 BEGIN
     PERFORM eventloom._check_given(adopt, 'adopt'), eventloom._require_read_committed('reconcile');
@@ -3372,7 +3372,11 @@ BEGIN
     PERFORM FROM eventloom_router.fleet FOR UPDATE;
 
     findings := ARRAY(SELECT f FROM eventloom_router._adopt(adopt) f);
-    places := ARRAY(SELECT s FROM eventloom_router._server_databases() s);
+    -- A database that is being prepared has its row locked. It is left alone, as is one that is recorded after this.
+    settled := ARRAY(SELECT d.database FROM eventloom_router.databases d WHERE NOT d.prepared FOR NO KEY UPDATE SKIP LOCKED)
+               || ARRAY(SELECT d.database FROM eventloom_router.databases d WHERE d.prepared);
+    places := ARRAY(SELECT s FROM eventloom_router._server_databases() s
+                    WHERE s.standing NOT IN ('known', 'missing') OR s.database IN (SELECT unnest(settled)));
     findings := findings || ARRAY(SELECT f FROM eventloom_router._reconcile_databases(places) f);
     findings := findings || ARRAY(SELECT f FROM eventloom_router._reconcile_migrations(ARRAY(
         SELECT d.database FROM eventloom_router.databases d JOIN unnest(places) p USING (server, dbname)

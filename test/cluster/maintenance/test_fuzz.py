@@ -18,7 +18,7 @@ from .store import rows
 
 SEED = int(os.environ.get("SEED", 1))
 HEADER = 4
-PGLZ = 2
+ZSTD, PGLZ = 1, 2
 EDGES = [0, 1, 3, 4, 16, 0x7f, 0x80, 0xff, 0x0fffffff, 0x10000001, 0x20000001, 0x40000001,
          0x50000000, 0x50000001, 0x7fffffff, 0x80000000, 0xd0000004, 0xffffffff]
 
@@ -185,6 +185,14 @@ def test_any_server_reads_a_segment_of_pglz(fuzzer):
     body = bytes([PGLZ]) + body[1:HEADER] + literals
     assert fuzzer.put_segment(numbers, body) == fuzzer.answers
     assert fuzzer.put_segment(numbers, body[:-1]) == ["XX001"] * len(READS)
+
+
+def test_a_server_without_zstd_says_what_a_segment_needs(fuzzer):
+    numbers, body, _ = fuzzer.segment()
+    if body[0] == ZSTD:
+        pytest.skip("this server has zstd")
+    assert fuzzer.put_segment(numbers, bytes([ZSTD]) + body[1:]) == ["0A000"] * len(READS)
+    assert fuzzer.put_segment(numbers, body) == fuzzer.answers
 
 
 def test_the_numbers_and_the_header_of_a_segment(fuzzer):

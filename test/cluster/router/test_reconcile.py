@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import raises_sqlstate, release
+from harness import raises_sqlstate, release, wait_until_blocked
 from harness.fleet import Fleet, as_owner, old_router_is_available
 
 from .calls import exists, fill, state
@@ -154,6 +154,25 @@ def test_beside_a_running_move(fleet, restored):
     assert {outcome for _, _, outcome in found} <= {"unfinished", "busy"}, found
     assert (state(one, "acme"), reconcile(fleet)) == ("moved", set())
     assert heads(fleet, "acme", "other") == [101, 101]
+
+
+@pytest.mark.parametrize("statement", ["move_tenant('acme', server => 'west')",
+                                       "provision_tenant('new', 'west')"])
+@pytest.mark.slow
+def test_a_database_that_is_being_prepared_is_left_alone(fleet, statement):
+    populate(fleet)
+    fleet.admin.execute("SET lock_timeout = '10s'")
+    preparer = fleet.router.connect(fleet.admin_role)
+    with ThreadPoolExecutor(1) as pool:
+        with fleet.router.connect() as obstacle, obstacle.transaction():
+            # It is ready on its server, and the router has yet to note that.
+            obstacle.execute("LOCK pg_foreign_server IN SHARE MODE")
+            preparing = pool.submit(preparer.execute, f"CALL eventloom_router.{statement}")
+            wait_until_blocked(preparer)
+            found = reconcile(fleet)
+        preparing.result()
+    assert {outcome for _, _, outcome in found} <= {"unfinished", "busy"}, found
+    assert reconcile(fleet) == set()
 
 
 @pytest.mark.slow
