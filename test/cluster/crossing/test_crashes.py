@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from history.archiving import MOMENTS, kill_during
+from history.archiving import choose_moment, kill_during
 
 from . import closing
 from .campaign import Campaign
@@ -26,7 +26,7 @@ class CrashingCampaign(Campaign):
         self.transactions.commit_all(self.transactions.open)
         self.kills += 1
         self.kills_in_a_call += kill_during(self.db, turn.session.role, statement,
-                                            self.random.choice(MOMENTS))
+                                            choose_moment(self.random, self.kills_in_a_call))
         for session in (*self.sessions, self.inspector, self.transactions.manager,
                         self.bystander.session):
             session.reconnect()

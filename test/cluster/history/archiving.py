@@ -12,6 +12,12 @@ WAITS = """SELECT FROM pg_locks
            WHERE relation = 'eventloom.archived_streams'::regclass AND NOT granted"""
 
 
+def choose_moment(random, kills_in_a_call):
+    """Only "in transit" is sure to meet a running call, so it is taken until one has."""
+    moment = random.choice(MOMENTS)
+    return moment if kills_in_a_call else "in transit"
+
+
 def kill_during(db, role, statement, moment):
     """Kills and starts the server. Returns whether the statement was still running.
 

@@ -102,10 +102,18 @@ def fail_over(campaign):
 
 
 def fill_the_disk(campaign, with_wal=False):
-    """Tables cannot grow, which is an error. With no room for WAL either, the server panics."""
+    """Tables cannot grow, which is an error. With no room for WAL either, the server panics.
+
+    It does so unasked if it happens to need a new file of WAL meanwhile.
+    """
     server = campaign.primary
     ballast = server.data.parent / "ballast"
     refusals = campaign.errors["53100"]
+    panics = server.log_text().count("PANIC")
+
+    def has_panicked():
+        return server.log_text().count("PANIC") > panics
+
     with server.connect() as conn, ballast.open("wb", buffering=0) as file:
         def filled():
             try:
@@ -114,14 +122,14 @@ def fill_the_disk(campaign, with_wal=False):
             except OSError as error:
                 return error.errno == errno.ENOSPC
 
-        campaign.wait_until(lambda: filled() and campaign.errors["53100"] > refusals + 5,
-                            "appends to be refused")
+        campaign.wait_until(lambda: filled() and campaign.errors["53100"] > refusals + 5
+                            or has_panicked(), "appends to be refused")
         with contextlib.suppress(psycopg.OperationalError, psycopg.errors.DiskFull):
             while with_wal and filled():
                 conn.execute("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()")
     ballast.unlink()
-    if with_wal:
-        assert "PANIC" in server.log_text()
+    if with_wal or has_panicked():
+        assert has_panicked()
         server.stop("immediate")
         claim_log(server, "No space left on device", "terminated by signal 6")
         recover(campaign)

@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
-from history.archiving import MOMENTS, kill_during
+from history.archiving import choose_moment, kill_during
 
 from .machine import Machine
 from .values import POSITION
@@ -54,8 +54,8 @@ class Crashes(Machine):
     def call(self, statement):
         self.conn.close()
         self.seen["killed"] += 1
-        self.seen["killed in a call"] += kill_during(self.db, self.role, statement,
-                                                     self.random.choice(MOMENTS))
+        moment = choose_moment(self.random, self.seen["killed in a call"])
+        self.seen["killed in a call"] += kill_during(self.db, self.role, statement, moment)
         self.conn = self.connect()
         if "run_maintenance" not in statement:
             assert self.read("eventloom.all_events ORDER BY tenant_offset") == self.log.left()
