@@ -201,7 +201,7 @@ def test_administration_reaches_the_tenants_database(fleet):
         SELECT eventloom.create_projection('picky', 1, 'picky')""")
     own = fleet.provision_tenant("acme", "east")
     conn = fleet.client("acme")
-    append(conn, "secret", data={"card": "4111"})
+    append(conn, "secret", data={"card": "visa"})
 
     def administer(call):
         return fleet.admin.execute(f"SELECT eventloom_router.{call}").fetchall()
@@ -218,9 +218,9 @@ def test_administration_reaches_the_tenants_database(fleet):
     administer("replay_projection('acme', 'picky', 1)")
     assert run_projections() == (0, "paused")
 
-    assert "4111" in str(administer("export_tenant('acme')"))
+    assert "visa" in str(administer("export_tenant('acme')"))
     administer("erase_stream('acme', 'secret', 'asked')")
-    assert "4111" not in str(administer("export_tenant('acme')"))
+    assert "visa" not in str(administer("export_tenant('acme')"))
     administer("suspend_tenant('acme')")
     with raises_sqlstate("LM005", "suspended"):
         append(conn)
