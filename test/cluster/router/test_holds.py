@@ -68,3 +68,21 @@ def test_a_hold_of_another_tenant_or_one_that_is_rolled_back_stops_nothing(fleet
             lawyer.execute(HOLD.format("eventloom"))
         call(fleet, "CALL delete_tenant('acme')")
     assert events(shard) == 0
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ"])
+def test_a_deletion_waits_for_a_prepared_hold(fleet, level):
+    shard = prepare(fleet, "delete_tenant")
+    fleet.admin.execute("SET lock_timeout = '200ms'")
+    with fleet.router.connect(fleet.admin_role) as lawyer:
+        lawyer.execute(f"BEGIN ISOLATION LEVEL {level}; {HOLD.format('eventloom')};"
+                       "PREPARE TRANSACTION 'hold'")
+        try:
+            with raises_sqlstate("55P03"):
+                call(fleet, "CALL delete_tenant('acme')")
+        finally:
+            lawyer.execute("COMMIT PREPARED 'hold'")
+    fleet.admin.execute("RESET lock_timeout")
+    with raises_sqlstate("LM009", "retain"):
+        call(fleet, "CALL delete_tenant('acme')")
+    assert events(shard) == 100

@@ -113,3 +113,15 @@ def test_a_failed_redaction_leaves_no_tag_in_a_log(fleet, shards):
                             "'ann', %s)", [["user:bea@example.com"]])
     for db in (fleet.router, shards[0]):
         assert "bea@" not in db.server.log_text()
+
+
+def test_in_a_savepoint_and_with_the_caller_s_own_operator(fleet, shards):
+    fleet.router.execute(f"GRANT CREATE ON SCHEMA public TO {fleet.admin_role}")
+    fleet.admin.execute("""
+        CREATE FUNCTION public.never(jsonb, jsonb) RETURNS boolean RETURN false;
+        CREATE OPERATOR public.<> (LEFTARG = jsonb, RIGHTARG = jsonb, FUNCTION = public.never);
+        SET search_path = public, pg_catalog""")
+    with fleet.admin.transaction(), fleet.admin.transaction(force_rollback=True):
+        answer, told = routed(fleet, MISSPELT)
+    assert (answer, [each[1] for each in told]) == (0, ["25001", "01000"])
+    assert '"/data/emial"' in told[1][2]
